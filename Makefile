@@ -44,8 +44,8 @@ constraints: .venv/.uv  ## Pin whatever pyproject.toml has gained
 	$(BIN)/python -m pip install --quiet uv
 	@touch $@
 
-.venv/.run: EXTRAS := parquet,xlsx
-.venv/.dev: EXTRAS := dev
+.venv/.run: EXTRAS := xlsx
+.venv/.dev: EXTRAS := dev$(shell pkg-config --exists libmariadb 2>/dev/null && echo ,dev-mysql)
 .venv/.bench: EXTRAS := bench
 .venv/.run .venv/.dev .venv/.bench: .venv/.uv pyproject.toml constraints.txt
 	$(INSTALL) --editable ".[$(EXTRAS)]"

@@ -5,26 +5,26 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from airflow_batch.components import Component as Component
-    from airflow_batch.engine.processor import BatchFailedError as BatchFailedError
-    from airflow_batch.engine.processor import BatchProcessor as BatchProcessor
-    from airflow_batch.engine.references import records as records
+    from airflow_batch.engine.runners.processor import BatchFailedError as BatchFailedError
+    from airflow_batch.engine.runners.processor import BatchProcessor as BatchProcessor
     from airflow_batch.factory import load_dags as load_dags
     from airflow_batch.operators import FilterOperator as FilterOperator
     from airflow_batch.operators import ForEachOperator as ForEachOperator
     from airflow_batch.operators import JsonTransformOperator as JsonTransformOperator
+    from airflow_batch.xcom import records as records
 
 __version__ = "0.1.0"
 
 # Resolved on first use: Airflow imports this package in every process, and the command line must not import Airflow.
 _HOMES = {
-    "BatchFailedError": "engine.processor",
-    "BatchProcessor": "engine.processor",
+    "BatchFailedError": "engine.runners.processor",
+    "BatchProcessor": "engine.runners.processor",
     "Component": "components",
     "FilterOperator": "operators",
     "ForEachOperator": "operators",
     "JsonTransformOperator": "operators",
     "load_dags": "factory",
-    "records": "engine.references",
+    "records": "xcom",
 }
 __all__ = list(_HOMES)
 

@@ -1,4 +1,12 @@
-"""The errors that are shown to users as a message, without a traceback."""
+"""The error taxonomy. What the engine does about an error follows from its type, and is decided here alone.
+
+    BatchError       A mistake in the pipeline or its data. It is shown as a message, without a traceback.
+      ServiceError   Another system failed a call. It says whether the call may be repeated.
+      NotReadyError  What a stage waits for is not there yet.
+    TASK_ERRORS      The machine or the work store failed. That fails the task, and never a record.
+
+Any error that is a `ConnectionError` or a `TimeoutError` is transient, whoever raised it.
+"""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -17,18 +25,41 @@ class StoreError(Exception):
     """The work store failed. This fails the task, which may be retried, and never a record."""
 
 
-class NotReadyError(BatchError):
-    """What a stage waits for is not there yet. Its driver asks again until `patience` seconds have passed."""
+TASK_ERRORS = (StoreError, MemoryError)
+TRANSIENT_ERRORS = (ConnectionError, TimeoutError)
 
-    def __init__(self, message: str, patience: float) -> None:
-        super().__init__(message, patience)
+
+class ServiceError(BatchError):
+    """Another system failed a call. A subclass for failures that are no fault of the record is also transient."""
+
+    repeatable = False
+    """Another attempt cannot do anything twice: the call never arrived, was rolled back, or is idempotent."""
+    unreachable = False
+    """No connection could be made, so the failure says nothing about the record."""
+    permanent = False
+    """The same call would get the same answer, as with a 404. Only a `retry` that names the error repeats it."""
+    retry_after: float | None = None
+    """The seconds that the service asked us to wait."""
+    attempts = 1
+    """The most calls that a stage without `retry` makes, if the error is `repeatable`."""
+    first_delay = 1.0
+    """The pause before the second of those calls."""
+
+
+class NotReadyError(BatchError):
+    """What a stage waits for is not there yet. The stage is run again until `patience` seconds have passed."""
+
+    def __init__(self, message: str, patience: float, interval: float | None = None) -> None:
+        super().__init__(message, patience, interval)
         self.patience = patience
+        self.interval = interval
+        """The seconds between two checks, if the stage states them."""
 
     def __str__(self) -> str:
         return str(self.args[0])
 
     def given_up(self) -> str:
-        return f"Waited for {self.patience:g} s in vain: {self}"
+        return f"Gave up after waiting for {self.patience:g} s: {self}"
 
 
 class Interrupted(BaseException):

@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 
+from airflow_batch.columns import Columns
 from airflow_batch.errors import BatchError, LimitError
 from airflow_batch.settings import MB, settings
 
@@ -19,6 +20,8 @@ TOO_DEEP = f"is nested more than {MAX_NESTING} levels deep"
 class LazyList(ABC):
     """An immutable list that is read a block at a time, as often as needed."""
 
+    columns: Columns | None = None
+    """Its records' columns, if its source had any and the records are as they came."""
     _held: list[Any] | None = None
 
     @abstractmethod
@@ -65,7 +68,7 @@ class LazyList(ABC):
         return self._held
 
     def precomputed(self, key: str) -> Any:
-        """What the tap named `key` made of this list while it was written, or None (see `expressions.taps`)."""
+        """What the pushdown `key` made of this list while it was written, or None (see `expressions.pushdown`)."""
         return None
 
 

@@ -18,7 +18,7 @@ from unittest.mock import patch
 import httpx
 import psutil
 
-from airflow_batch.engine.references import resolve
+from airflow_batch.xcom import resolve
 from benchmarks.harness import ENVIRONMENT, ROOT, Bench, BenchError, Measure
 from benchmarks.peers import formats
 from benchmarks.pipelines import FAILING, FILES, TUTORIAL

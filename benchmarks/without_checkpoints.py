@@ -2,10 +2,10 @@
 
 from airflow_batch.cli import main
 from airflow_batch.engine.loop import record_loop
-from airflow_batch.engine.ranges import reading
+from airflow_batch.engine.stages import source
 
 if __name__ == "__main__":
     # Multiplied rather than set, so that a renamed constant is an error. A reader also commits after so many bytes.
     record_loop.CHECKPOINT_SECONDS *= 10**6
-    reading.SEGMENT_BYTES *= 10**6  # type: ignore[attr-defined]
+    source.SEGMENT_BYTES *= 10**6  # type: ignore[attr-defined]
     main()

@@ -1,6 +1,6 @@
 import pytest
 
-from airflow_batch.engine.local import LocalRunner, open_run
+from airflow_batch.engine.runners.local import LocalRunner, open_run
 from airflow_batch.errors import BatchError
 from airflow_batch.pipeline import InvalidInputError, InvalidPipelineError, load_pipeline
 from airflow_batch.store import open_store

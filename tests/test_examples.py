@@ -9,7 +9,7 @@ from pathlib import Path
 import pyarrow.parquet
 import pytest
 
-from airflow_batch.engine.local import LocalRunner, open_run
+from airflow_batch.engine.runners.local import LocalRunner, open_run
 from airflow_batch.pipeline import load_pipeline
 from airflow_batch.store import open_store
 from tests.support.example_services import CONTACTS, CUSTOMERS, serve_crm

@@ -11,9 +11,9 @@ from typing import Annotated, Any
 import typer
 
 from airflow_batch.cli.terminal import closing_table, logging_to_stderr, reserve_stdout, say, watching
-from airflow_batch.engine.local import LocalRunner, open_run, redriven
 from airflow_batch.engine.run import Run
-from airflow_batch.engine.state.pins import StoredRun
+from airflow_batch.engine.runners.local import LocalRunner, open_run, redriven
+from airflow_batch.engine.state.manifest import StoredRun
 from airflow_batch.errors import BatchError, Interrupted, StoreError
 from airflow_batch.lists.streaming import json_pieces, json_within
 from airflow_batch.pipeline import InvalidInputError, Pipeline, load_pipeline, parse_setting, read_json
@@ -76,7 +76,7 @@ def _given(pipeline: Pipeline, input_file: str | None, settings: list[str]) -> d
 
 def _finish(run: Run, work_dir: str | None, workers: int | None) -> None:
     signal.signal(signal.SIGTERM, Interrupted.raise_on_signal)
-    options = [str(run.pipeline.path), "--run-id", run.pin.run_id, *(["--work-dir", work_dir] if work_dir else [])]
+    options = [str(run.pipeline.path), "--run-id", run.manifest.run_id, *(["--work-dir", work_dir] if work_dir else [])]
     redrive_hint = f"To run again what failed: airflow-batch redrive {shlex.join(options)}"
     stdout = reserve_stdout()
     try:

@@ -35,7 +35,7 @@ class _StandardError(logging.Handler):
 def logging_to_stderr() -> None:
     logging.basicConfig(level=logging.INFO, format="%(message)s", handlers=[_StandardError()])
     # A task's log needs these. Here, the progress bar and the closing table say the same.
-    for name in ("airflow_batch.engine.state.progress", "airflow_batch.engine.steps.summary"):
+    for name in ("airflow_batch.engine.state.progress", "airflow_batch.engine.stages.ranged.summary"):
         logging.getLogger(name).setLevel(logging.WARNING)
 
 
@@ -90,7 +90,7 @@ def _bar() -> Iterator[Callable[[StageStatus], None]]:
 
 def closing_table(run: Run, *, errors: bool) -> bool:
     """Prints each loop's and reader's counts, and their `errors` if asked. Returns whether any record failed."""
-    ranged = (stage_status(run, stage.id) for stage in run.pipeline.stages.values() if stage.is_ranged)
+    ranged = (stage_status(run, stage.id) for stage in run.pipeline.stages.values() if "stats" in stage.reports)
     statuses = [status for status in ranged if status.total is not None]
     if not statuses:
         return False

@@ -7,7 +7,7 @@ import typer
 
 from airflow_batch.cli.running import File, WorkDir
 from airflow_batch.durations import seconds
-from airflow_batch.engine.retention import old_runs, remove
+from airflow_batch.engine.state.retention import old_runs, remove
 from airflow_batch.engine.state.watermarks import read_watermark, write_watermark
 from airflow_batch.errors import plural
 from airflow_batch.pipeline import InvalidInputError, load_pipeline
@@ -61,6 +61,6 @@ def clean(
         size = sum(store.sizes(run.home).values())
         if not dry_run:
             remove(run)
-        print(f"{run.pin.pipeline}  {run.pin.run_id}  {size / MB:,.1f} MB")
+        print(f"{run.manifest.pipeline}  {run.manifest.run_id}  {size / MB:,.1f} MB")
         count, total = count + 1, total + size
     print(f"{'Would remove' if dry_run else 'Removed'} {count} {plural('run', count)}, {total / MB:,.1f} MB.")

@@ -9,7 +9,9 @@ from airflow_batch.components.base import (
     Expression,
     Items,
     Placement,
-    Site,
+    Report,
+    StageContext,
+    Traits,
     Verbatim,
 )
 
@@ -22,6 +24,8 @@ __all__ = [
     "Expression",
     "Items",
     "Placement",
-    "Site",
+    "Report",
+    "StageContext",
+    "Traits",
     "Verbatim",
 ]

@@ -1,4 +1,4 @@
-"""What a component is: a config model that binds itself to one of a few kinds of step."""
+"""What a component is: a config model that binds itself to one of a few kinds of operation."""
 
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -9,10 +9,12 @@ from typing import Annotated, Any, ClassVar, Final, Literal, Protocol, Self, Typ
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError, WithJsonSchema
 
+from airflow_batch.columns import Columns
 from airflow_batch.durations import seconds
 from airflow_batch.errors import BatchError
 from airflow_batch.expressions import Tree
 from airflow_batch.expressions.errors import described
+from airflow_batch.store import Store
 from airflow_batch.values import LazyList, copy_json, preview
 
 
@@ -79,7 +81,7 @@ Items = Annotated[Any, AfterValidator(_listed), WithJsonSchema({"type": "array"}
 """A `list` or a `LazyList`."""
 
 
-# The steps. Their trees are unbound: the engine binds them to the stage's roots.
+# The operations. Their trees are unbound: the engine binds them to the stage's roots.
 
 
 @dataclass(frozen=True)
@@ -117,11 +119,9 @@ class Call:
     """Has any of the lifecycle hooks, from `prepare` to `clean`."""
     per_record: bool = False
     """With `bulk`, `argument` is evaluated for each record, and `function` gets the list of them."""
-    retry: Callable[[Exception, int], float | None] | None = None
-    """For a stage without `retry`: given an error and the attempts so far, the seconds until another, if any."""
 
 
-Step = Compute | Gate | Assign | Call
+Operation = Compute | Gate | Assign | Call
 
 
 @dataclass(frozen=True)
@@ -139,7 +139,23 @@ class ListWriter(Protocol):
 
     def extend(self, items: Iterable[Any]) -> None: ...
 
-    def finish(self) -> list[Any] | LazyList: ...
+    def add_lines(self, lines: bytes, count: int) -> None:
+        """Adds `count` items that are JSON Lines already."""
+
+    def finish(self, columns: Columns | None = None) -> list[Any] | LazyList:
+        """The list. Outside a loop, it remembers the `columns`."""
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What the engine must know of a stage's calls, each derived from the stage's config."""
+
+    effects: bool = False
+    """A call changes something outside the run. So its successes are flushed to the disk, and are never repeated."""
+    idempotent: bool = False
+    """Two calls have the effects of one. So a call whose fate is unknown may be made again."""
+    waits: bool = False
+    """A call waits for another system or for the user's code. So it is slow, and may fail and later succeed."""
 
 
 @dataclass(frozen=True)
@@ -150,12 +166,23 @@ class Placement:
     bulk: bool = False
 
 
+@dataclass(frozen=True)
+class StageState:
+    """A folder of the work store for what a stage must know of its earlier attempts in this run.
+
+    Its name is the same through retries, resumes and redrives, and is new for each run and after a restart.
+    """
+
+    store: Store
+    folder: str
+
+
 async def _unpaced() -> None:
     pass
 
 
 @dataclass(frozen=True)
-class Site:
+class StageContext:
     """What a component knows of its stage, in one task."""
 
     stage_id: str
@@ -177,6 +204,10 @@ class Site:
     """The most calls that this task has in flight at once."""
     timeout: float | None = None
     """The stage's `timeout`. The engine enforces it; a component may use it to stop work that was given up."""
+    state: StageState | None = None
+    """Given to a stage that runs outside any loop in a pipeline's run."""
+    progress: Callable[[int, int | None], None] = lambda done, total: None
+    """Outside a loop, shows people how many records are done, and of how many if that is known."""
 
 
 class Component(BaseModel):
@@ -190,12 +221,18 @@ class Component(BaseModel):
     example: ClassVar[dict[str, Any]] = {}
     """`stages` that show it at work and their `result`, with the `input` and `files` that they need."""
     has_effects: ClassVar[bool] = False
-    """Running it twice differs from running it once, so a loop never repeats its committed successes."""
+    """Running it twice differs from running it once. Where that depends on the config, override `traits` instead."""
+    runner: ClassVar[str | type] = "airflow_batch.engine.stages.single:SingleRunner"
+    """The `StageRunner` that splits, runs and collects it outside a loop: the class, or its `"module:name"`."""
     allowed: ClassVar[Literal["anywhere", "in_loops", "outside_loops"]] = "anywhere"
     compiles: ClassVar[bool] = False
     """It binds to an expression tree and to nothing else, so the engine may bind it early to look at the tree."""
     isolates: ClassVar[bool] = False
     """The default of `bulk.isolate`."""
+    takes_bulk: ClassVar[bool] = True
+    """Whether a stage of this kind may have `bulk`."""
+    variable_field: ClassVar[str | None] = None
+    """The field that names the loop variable which it sets, if it binds to an `Assign`."""
     bulk_per_record: ClassVar[bool] = False
     """With `bulk`, its config is evaluated for each record (see `Call.per_record`)."""
     reports: ClassVar[tuple[str, ...]] = ("output",)
@@ -207,33 +244,46 @@ class Component(BaseModel):
         return iter(())
 
     @classmethod
+    def traits(cls, config: Mapping[str, Any]) -> Traits:
+        """The traits of a config as written. Where a template hides the answer, assume that there are effects."""
+        return Traits(effects=cls.has_effects, waits=cls.has_effects)
+
+    @classmethod
+    def written(cls, config: Mapping[str, Any], name: str) -> Any:
+        """A field as the file has it, or else its default. That is its value if the field cannot be a template."""
+        field = cls.model_fields[name]
+        return config.get(name, None if field.is_required() else field.get_default(call_default_factory=True))
+
+    @classmethod
     def has_hooks(cls, config: Mapping[str, Any], folder: Path) -> bool:
         """Whether the stage has lifecycle hooks of the user's, which make a task for each item a poor choice."""
         return False
 
     @classmethod
-    def bind(cls, site: Site) -> Step:
+    def bind(cls, context: StageContext) -> Operation:
         """Called once per task, on the main thread, before the first record."""
 
         def run(config: Mapping[str, Any]) -> Any:
-            return _checked(cls.parse(config).run(site))
+            return _checked(cls.parse(config).run(context))
 
         async def run_async(config: Mapping[str, Any]) -> Any:
-            return _checked(await cls.parse(config).run(site))
+            return _checked(await cls.parse(config).run(context))
 
-        return Call(run_async if iscoroutinefunction(cls.run) else run, site.argument)
+        return Call(run_async if iscoroutinefunction(cls.run) else run, context.argument)
 
     @classmethod
     def parse(cls, config: Mapping[str, Any]) -> Self:
         """The model of a config whose templates have been filled in."""
         return parse_config(cls, config)
 
-    def run(self, site: Site) -> Any:
+    def run(self, context: StageContext) -> Any:
         raise NotImplementedError(f"{type(self).__name__} must define run or bind")
 
 
 def _checked(output: Any) -> Any:
-    return output if output is UNCHANGED or isinstance(output, Report) else copy_json(output)
+    if isinstance(output, Report):
+        return Report(*map(copy_json, (output.output, output.stats, output.failures, output.variables)))
+    return output if output is UNCHANGED else copy_json(output)
 
 
 class ConfigError(BatchError):

@@ -1,15 +1,29 @@
-"""Finds components by name. Ours and other packages' alike are entry points, imported when a pipeline uses them."""
+"""Finds components by name: ours in the `builtin` package, and other packages' by their entry points."""
 
+import pkgutil
 from functools import cache
-from importlib.metadata import EntryPoint, entry_points
+from importlib import import_module
+from typing import TYPE_CHECKING
 
+from airflow_batch.components import builtin
 from airflow_batch.components.base import Component
+
+if TYPE_CHECKING:
+    from importlib.metadata import EntryPoint
 
 GROUP = "airflow_batch.components"
 
 
 @cache
-def _entry_points() -> dict[str, EntryPoint]:
+def _builtin_names() -> list[str]:
+    return [module.name for module in pkgutil.iter_modules(builtin.__path__)]
+
+
+@cache
+def _entry_points() -> dict[str, "EntryPoint"]:
+    """Reading them looks through every installed package, which a pipeline of our own components is spared."""
+    from importlib.metadata import entry_points
+
     return {canonical_name(point.name): point for point in entry_points(group=GROUP)}
 
 
@@ -18,9 +32,13 @@ def canonical_name(name: str) -> str:
 
 
 def component_names() -> list[str]:
-    return sorted(_entry_points())
+    return sorted({*_builtin_names(), *_entry_points()})
 
 
 def find_component(name: str) -> type[Component] | None:
-    point = _entry_points().get(canonical_name(name))
+    """A built-in module `read_file` defines the class `ReadFile`."""
+    if (name := canonical_name(name)) in _builtin_names():
+        members: dict[str, type[Component]] = vars(import_module(f"{builtin.__name__}.{name}"))
+        return next(members[key] for key in members if key.lower() == name.replace("_", "") and key[0].isupper())
+    point = _entry_points().get(name)
     return None if point is None else point.load()

@@ -2,16 +2,17 @@
 
 import time
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from pydantic import Field
 
-from airflow_batch.components.base import Component, Report, Site
+from airflow_batch.columns import Columns
+from airflow_batch.components.base import Component, Report, StageContext, Traits
 from airflow_batch.errors import BatchError, plural
 from airflow_batch.formats.chunk import Chunk
-from airflow_batch.values import decode_lines
+from airflow_batch.stats import Counts
 
 
 @dataclass(frozen=True)
@@ -35,34 +36,42 @@ class MalformedSourceError(BatchError):
 
 class Source(Component):
     reports: ClassVar[tuple[str, ...]] = ("output", "stats", "failures")
+    runner: ClassVar[str | type] = "airflow_batch.engine.stages.source:SourceRunner"
 
     max_failed_records: int = Field(default=0, ge=-1)
     """The stage fails once more than this many lines or rows are malformed; -1 is no limit."""
 
+    @classmethod
+    def traits(cls, config: Mapping[str, Any]) -> Traits:
+        return Traits(waits=True)
+
     @abstractmethod
-    def survey(self, site: Site) -> list[Piece]:
+    def survey(self, context: StageContext) -> list[Piece]:
         """The pieces, in order. Raises `NotReadyError` while it is waiting for the source to appear."""
 
     @abstractmethod
-    def read(self, piece: Piece, site: Site) -> Iterator[Chunk]:
+    def read(self, piece: Piece, context: StageContext) -> Iterator[Chunk]:
         """A piece's chunks, the same ones each time. Fails if the source has changed since the survey."""
 
+    def columns_of(self, pieces: list[Piece]) -> Columns | None:
+        """The columns of these pieces' records, if they are rows of a table. It must not read the source again."""
+        return None
+
     @abstractmethod
-    def was_rewritten(self, pieces: list[Piece], site: Site) -> bool:
+    def was_rewritten(self, pieces: list[Piece], context: StageContext) -> bool:
         """Whether any of what these pieces came from is still there but has changed, so that a redrive reads anew."""
 
-    def run(self, site: Site) -> Report:
+    def run(self, context: StageContext) -> Report:
         """Reads every piece here and now, as a stage in a loop does."""
         started, total, failed = time.monotonic(), 0, 0
-        records, failures = site.new_list(), site.new_list()
-        for piece in self.survey(site):
-            for chunk in self.read(piece, site):
-                records.extend(decode_lines(chunk.lines))
-                failures.extend(found := chunk.failures_from(total, site.stage_id))
+        records, failures = context.new_list(), context.new_list()
+        for piece in self.survey(context):
+            for chunk in self.read(piece, context):
+                records.add_lines(chunk.lines, chunk.count)
+                failures.extend(found := chunk.failures_from(total, context.stage_id))
                 total += chunk.count + len(found)
                 failed += len(found)
                 if 0 <= self.max_failed_records < failed:
                     raise MalformedSourceError.of(failed, self.max_failed_records, found)
-        stats = {"total": total, "succeeded": total - failed, "failed": failed, "filtered": 0, "unprocessed": 0}
-        stats_with_time = {**stats, "elapsed_seconds": round(time.monotonic() - started, 3)}
-        return Report(records.finish(), stats_with_time, failures.finish())
+        stats = Counts(total - failed, failed).stats(total, time.monotonic() - started)
+        return Report(records.finish(), stats, failures.finish())

@@ -1,4 +1,4 @@
-"""A run in progress: its pin, its pipeline, and what its stages can see."""
+"""A run in progress: its manifest, its pipeline, and what its stages can see."""
 
 import os
 from collections.abc import Iterable
@@ -11,8 +11,8 @@ from typing import Any
 import msgspec
 from msgspec import structs
 
-from airflow_batch.engine.loop.scope import Scope
-from airflow_batch.engine.state.pins import Pin, Schedule, StoredRun
+from airflow_batch.engine.scope import Scope
+from airflow_batch.engine.state.manifest import Manifest, Schedule, StoredRun
 from airflow_batch.engine.state.plans import latest_plan
 from airflow_batch.engine.state.watermarks import read_watermark
 from airflow_batch.errors import BatchError
@@ -30,16 +30,18 @@ class Run(StoredRun):
     @classmethod
     def resume(cls, stored: StoredRun, current: Pipeline) -> "Run":
         """The run, with the file that it pinned even if the `current` one has been edited since."""
-        pin = stored.pin
-        if pin.path is not None and pin.digest != current.digest:
-            current = parse_pipeline(stored.store.require(f"{stored.folder}/file-{pin.digest}.json", str), current.path)
-        return cls(stored.store, pin, current)
+        manifest = stored.manifest
+        if manifest.path is not None and manifest.digest != current.digest:
+            current = parse_pipeline(
+                stored.store.require(f"{stored.folder}/file-{manifest.digest}.json", str), current.path
+            )
+        return cls(stored.store, manifest, current)
 
     def stage(self, stage_id: str) -> Stage:
         if stage_id not in self.pipeline.stages:
             raise BatchError(
                 f"Stage {stage_id!r} was not in {self.pipeline.path.name} when this run started. "
-                "Clear the task to take on the edited file."
+                "Clear the task to use the edited file."
             )
         return self.pipeline.stages[stage_id]
 
@@ -66,7 +68,7 @@ class Run(StoredRun):
         specs = [each.spec.model_dump(exclude={"airflow", "description"}) for each in stage.family()]
         outcomes = (self.outcome(stage_id) for stage_id in sorted(stage.needs))
         reports = [outcome and [packed.digest for packed in outcome.report.values()] for outcome in outcomes]
-        return _digest(msgspec.json.encode([specs, reports, self.pin.input_digest], enc_hook=_name_of_code))
+        return _digest(msgspec.json.encode([specs, reports, self.manifest.input_digest], enc_hook=_name_of_code))
 
     def _report(self, stage_id: str, wanted: set[tuple[str, ...]]) -> dict[str, Packed | None]:
         outcome = self.outcome(stage_id)
@@ -76,14 +78,14 @@ class Run(StoredRun):
         return {name: outcome.report.get(name) for name in names}
 
     def _facts(self) -> dict[str, Any]:
-        pin = self.pin
+        manifest = self.manifest
         return {
-            "id": pin.run_id,
-            "started_at": pin.started_at,
-            "logical_date": pin.schedule.logical_date,
-            "data_interval_start": pin.schedule.data_interval_start,
-            "data_interval_end": pin.schedule.data_interval_end,
-            "watermark": pin.watermark and pin.watermark.value,
+            "id": manifest.run_id,
+            "started_at": manifest.started_at,
+            "logical_date": manifest.schedule.logical_date,
+            "data_interval_start": manifest.schedule.data_interval_start,
+            "data_interval_end": manifest.schedule.data_interval_end,
+            "watermark": manifest.watermark and manifest.watermark.value,
             "output_dir": self.store.address(f"outputs/{self.home.removeprefix('runs/')}"),
         }
 
@@ -99,37 +101,41 @@ def start_run(
 ) -> StoredRun:
     """Starts a run afresh, dropping any earlier work under its id. A hand-written DAG has no `pipeline`."""
     now = datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
-    run = _pinned(store, Pin(name, run_id, os.urandom(8).hex(), generation, now, schedule), pipeline, given)
+    run = _save_manifest(store, Manifest(name, run_id, os.urandom(8).hex(), generation, now, schedule), pipeline, given)
     for entry in store.names(run.home):
-        if entry not in ("pin.json", run.pin.nonce):
+        if entry not in ("pin.json", run.manifest.nonce):
             store.delete(f"{run.home}/{entry}")
     return run
 
 
-def pin_anew(stored: StoredRun, pipeline: Pipeline | None, generation: int) -> StoredRun:
-    """Begins a redrive: the run keeps its input and its work, and takes on the file as it is now."""
-    for stage_id in stored.pin.loops_with_effects:
+def begin_redrive(stored: StoredRun, pipeline: Pipeline | None, generation: int) -> StoredRun:
+    """Begins a redrive: the run keeps its input and its work, and uses the file as it is now."""
+    for stage_id in stored.manifest.loops_with_effects:
         if pipeline and stage_id not in pipeline.stages and latest_plan(stored.store, stored.stage_folder(stage_id)):
             raise BatchError(
                 f"Loop {stage_id!r} has had effects in this run and is no longer in {pipeline.path.name}. "
                 "Under another id it would repeat them. Give it its id back, or start the whole run afresh."
             )
-    return _pinned(stored.store, structs.replace(stored.pin, generation=generation), pipeline, stored.input())
+    return _save_manifest(
+        stored.store, structs.replace(stored.manifest, generation=generation), pipeline, stored.input()
+    )
 
 
-def _pinned(store: Store, pin: Pin, pipeline: Pipeline | None, given: dict[str, Any]) -> StoredRun:
-    run = StoredRun(store, pin)
+def _save_manifest(store: Store, manifest: Manifest, pipeline: Pipeline | None, given: dict[str, Any]) -> StoredRun:
+    run = StoredRun(store, manifest)
     text = encode(resolve_input(pipeline, given) if pipeline else given)
-    pin.input_digest = _digest(text)
-    store.put(f"{run.folder}/input-{pin.input_digest}.json", text, durable=True)
+    manifest.input_digest = _digest(text)
+    store.put(f"{run.folder}/input-{manifest.input_digest}.json", text, durable=True)
     if pipeline:
-        pin.path, pin.digest = str(Path(pipeline.path).absolute()), pipeline.digest
-        pin.stages = {stage.id: stage.spec.component.replace("-", "_") for stage in pipeline.stages.values()}
-        pin.loops_with_effects = [stage.id for stage in pipeline.stages.values() if stage.is_loop and stage.has_effects]
-        if pipeline.spec.watermark and pin.watermark is None:
-            pin.watermark = read_watermark(store, pipeline.name, pipeline.spec.watermark.initial)
-        store.save(f"{run.folder}/file-{pin.digest}.json", pipeline.text, durable=True)
-    store.save(f"{run.home}/pin.json", pin, durable=True)
+        manifest.path, manifest.digest = str(Path(pipeline.path).absolute()), pipeline.digest
+        manifest.stages = {stage.id: stage.spec.component.replace("-", "_") for stage in pipeline.stages.values()}
+        manifest.loops_with_effects = [
+            stage.id for stage in pipeline.stages.values() if stage.loop_stages and stage.has_effects
+        ]
+        if pipeline.spec.watermark and manifest.watermark is None:
+            manifest.watermark = read_watermark(store, pipeline.name, pipeline.spec.watermark.initial)
+        store.save(f"{run.folder}/file-{manifest.digest}.json", pipeline.text, durable=True)
+    store.save(f"{run.home}/pin.json", manifest, durable=True)
     return run
 
 

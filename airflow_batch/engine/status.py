@@ -6,12 +6,12 @@ from typing import Literal
 
 from msgspec import Struct, structs
 
-from airflow_batch.engine.loop.blocks import Counts
-from airflow_batch.engine.loop.limits import ErrorGroup, merged
+from airflow_batch.engine.error_groups import ErrorGroup, merged
+from airflow_batch.engine.state.manifest import StoredRun
 from airflow_batch.engine.state.outcomes import Attempt
-from airflow_batch.engine.state.pins import StoredRun
 from airflow_batch.engine.state.plans import Plan, latest_plan
-from airflow_batch.engine.state.progress import Progress, read_progress
+from airflow_batch.engine.state.progress import CallProgress, Progress, read_progress
+from airflow_batch.stats import STATS, Counts
 
 _SILENT_SECONDS = 15.0
 """A range that has not reported for so long has died."""
@@ -28,7 +28,7 @@ class RunningRange(Struct):
 
 class StageStatus(Struct):
     id: str
-    state: Literal["waiting", "running", "succeeded", "failed", "passed_over", "not_run"]
+    state: Literal["waiting", "running", "succeeded", "failed", "skipped", "not_run"]
     error: str | None = None
     has_output: bool = False
     # The rest is for loops and readers.
@@ -64,26 +64,30 @@ def stage_status(run: StoredRun, stage_id: str, *, has_ended: bool | None = None
         status.error = outcome.error
         status.has_output = "output" in outcome.report
     plan = latest_plan(run.store, folder) if outcome is None or "stats" in outcome.report else None
-    if plan and plan.passed_over:
-        status.state = "passed_over"
+    if plan and plan.skipped:
+        status.state = "skipped"
     elif plan:
         _add_progress(status, plan, read_progress(run.store, plan), since)
-        if outcome:
-            stats = outcome.member("stats", run.store)
-            status.counts = Counts(stats["succeeded"], stats["failed"], stats["filtered"])
-            status.total, status.elapsed, status.errors = stats["total"], stats["elapsed_seconds"], outcome.errors
-            status.fraction = status.counts.done / status.total if status.total else 1.0
+    elif outcome is None and (progress := CallProgress(run.store, attempt.folder).read()):
+        status.counts, status.total = Counts(progress[0]), progress[1]
+        status.fraction = progress[0] / progress[1] if progress[1] else 0.0
+    if outcome and (stats := outcome.member("stats", run.store)) and stats.keys() >= set(STATS):
+        status.counts = Counts(stats["succeeded"], stats["failed"], stats["filtered"])
+        status.total, status.elapsed, status.errors = stats["total"], stats["elapsed_seconds"], outcome.errors
+        status.fraction = status.counts.done / status.total if status.total else 1.0
     return status
 
 
 def _add_progress(status: StageStatus, plan: Plan, ranges: dict[int, Progress], since: float) -> None:
-    now, is_loop = time.time(), plan.pieces is None
+    now, knows_total = time.time(), plan.total is not None
     status.is_ranged, status.elapsed = True, now - plan.created
-    status.total = plan.total if is_loop else None
+    status.total = plan.total
     for number, progress in ranges.items():
         bounds = plan.ranges[number]
-        offset = 0 if is_loop else status.counts.done
-        if is_loop and status.state == "running" and progress.samples[-1][0] < since:  # Its failures are to run again.
+        offset = 0 if knows_total else status.counts.done
+        if (
+            knows_total and status.state == "running" and progress.samples[-1][0] < since
+        ):  # Its failures are to run again.
             kept = structs.replace(progress.counts, failed=0)
             progress = Progress(kept, [], kept.done / (bounds.stop - bounds.start))
         status.errors += [structs.replace(each, index=each.index + offset) for each in progress.errors]

@@ -19,9 +19,9 @@ from airflow_batch.expressions.functions import FUNCTIONS
 from airflow_batch.expressions.operators import is_true
 from airflow_batch.expressions.parsing import has_template, parse_condition, parse_expression, parse_template
 from airflow_batch.expressions.program import Program, compile_expression, evaluate, search
+from airflow_batch.expressions.pushdown import fold_pushdowns, list_pushdown
 from airflow_batch.expressions.references import references
 from airflow_batch.expressions.source import Formula
-from airflow_batch.expressions.taps import fold_taps, list_tap
 from airflow_batch.expressions.tree import Tree, apply, is_constant, literal, quote, struct, variable, variables_in
 
 __all__ = [
@@ -41,11 +41,11 @@ __all__ = [
     "bind",
     "compile_expression",
     "evaluate",
-    "fold_taps",
+    "fold_pushdowns",
     "has_template",
     "is_constant",
     "is_true",
-    "list_tap",
+    "list_pushdown",
     "literal",
     "parse_condition",
     "parse_expression",

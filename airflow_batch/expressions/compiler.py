@@ -34,7 +34,7 @@ class Compiler(Module):
         self._depth = 0
         self._objects: frozenset[str] = frozenset()
         """The names that are known, at this point in the code, to hold objects."""
-        self._hopeful = False
+        self._optimistic = False
         """Whether a missing field may raise KeyError or TypeError: see `loop`."""
 
     def value(self, tree: Tree, deferring: bool = False) -> str:
@@ -62,17 +62,17 @@ class Compiler(Module):
         updates = [f"{name}[{key}] = {value}" if key else f"{name} |= {value}" for key, value in others]
         return [f"{name} = {first}.copy()", *updates, name]
 
-    def loop(self, targets: str, items: str, body: Callable[[], list[str]], hopeful: bool = True) -> list[str]:
-        """A `for` statement. A hopeful one reads fields unchecked, until an item lacks one.
+    def loop(self, targets: str, items: str, body: Callable[[], list[str]], optimistic: bool = True) -> list[str]:
+        """A `for` statement. An optimistic one reads fields unchecked, until an item lacks one.
 
         That item is then done again, so the body must read its fields before it has any effect.
         """
         careful = indented(body())
-        if not hopeful:
+        if not optimistic:
             return [f"for {targets} in {items}:", *careful]
-        self._hopeful = True
+        self._optimistic = True
         quick = indented(body())
-        self._hopeful = False
+        self._optimistic = False
         return [
             f"_rest = _iter({items})",
             "try:",
@@ -113,15 +113,15 @@ class Compiler(Module):
         """Writes a function. Gives its name, and the arguments that must come before those for `parameters`."""
         free = [name for name in tree.free if name is not NOW]
         captured = sorted(name if isinstance(name, str) else self._names[name] for name in free)
-        outer = self._depth, self._hopeful, self._objects, self._names.copy() if NOW in tree.free else self._names
+        outer = self._depth, self._optimistic, self._objects, self._names.copy() if NOW in tree.free else self._names
         arguments = captured.copy()
         if NOW in tree.free and tree.kind != "quote":
             # The time is fixed outside, so that a lazy projection is the same whenever it is read.
             arguments.append(self._now(tree))
             captured.append(self._name(NOW))
-        self._depth, self._hopeful, name = 0, False, self.fresh("function")
+        self._depth, self._optimistic, name = 0, False, self.fresh("function")
         lines = body()
-        self._depth, self._hopeful, self._objects, self._names = outer
+        self._depth, self._optimistic, self._objects, self._names = outer
         self.definitions += [f"def {name}({', '.join(captured + parameters)}):", *indented(lines)]
         return name, arguments
 
@@ -149,7 +149,7 @@ class Compiler(Module):
         return f"({' and '.join(steps)} and {self.value(tree.children[-1], deferring)})"
 
     def _field(self, tree: Tree) -> str:
-        if self._hopeful and tree.children[0].kind in ("field", "local", "variable"):
+        if self._optimistic and tree.children[0].kind in ("field", "local", "variable"):
             return f"{self.value(tree.children[0])}[{tree.value!r}]"
         first, name = self._hold(tree.children[0])
         lookup = f"{name}.get({tree.value!r})"
@@ -200,10 +200,10 @@ class Compiler(Module):
         items, parameters = ("_enumerate(_items, _start)", ["_start=0"]) if block.binds[1:] else ("_items", [])
         kinds = [node.kind for node in block.walk()]
         # Only the innermost loops are written twice, or the code would double with each level.
-        hopeful = "field" in kinds and kinds.count("block") == 1
+        optimistic = "field" in kinds and kinds.count("block") == 1
 
         def body() -> list[str]:
-            loop = self.loop(targets, items, partial(self._step, block), hopeful)
+            loop = self.loop(targets, items, partial(self._step, block), optimistic)
             return ["_results = []", *loop, "return _results"]
 
         return self._define(block, ["_items", *parameters], body)

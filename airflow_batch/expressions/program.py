@@ -9,7 +9,7 @@ from airflow_batch.expressions.binding import bind, simplify
 from airflow_batch.expressions.compiler import Compiler, compile_tree
 from airflow_batch.expressions.hoisting import hoist, run
 from airflow_batch.expressions.parsing import parse_expression
-from airflow_batch.expressions.taps import use_taps
+from airflow_batch.expressions.pushdown import use_pushdowns
 from airflow_batch.expressions.tree import Tree, apply, literal, struct, variable
 
 
@@ -64,12 +64,12 @@ class Program:
 
 def prepared(tree: Tree) -> Tree:
     """A bound tree, made ready to be compiled and then evaluated many times."""
-    return hoist(use_taps(simplify(tree)), repeated=True)
+    return hoist(use_pushdowns(simplify(tree)), repeated=True)
 
 
 def evaluate(bound_tree: Tree) -> Any:
     """The value of a tree without variables. If that is itself a `LazyList`, its errors come when it is read."""
-    tree = use_taps(simplify(bound_tree))
+    tree = use_pushdowns(simplify(bound_tree))
     return tree.value if tree.kind == "literal" else run(tree, deferring=True)
 
 

@@ -9,13 +9,14 @@ from typing import Any
 from airflow.sdk import DAG, BaseOperator, Context, TriggerRule
 from airflow.sdk.exceptions import AirflowFailException
 
+from airflow_batch.engine.stages.base import runner_class
 from airflow_batch.errors import BatchError
 from airflow_batch.factory.arguments import airflow_arguments, schedule_arguments
 from airflow_batch.operators.base import RETRY_DEFAULTS, Definition
-from airflow_batch.operators.bookends import ResultOperator, StartOperator
 from airflow_batch.operators.foreach import ForEachOperator
 from airflow_batch.operators.params import form_params
 from airflow_batch.operators.ranges import ReadOperator, range_group
+from airflow_batch.operators.run import ResultOperator, StartOperator
 from airflow_batch.operators.stage import StageOperator
 from airflow_batch.pipeline import Pipeline, Stage
 from airflow_batch.values import encode, indented
@@ -34,7 +35,7 @@ class PipelineDAG(DAG):
         super().validate()  # type: ignore[no-untyped-call]
 
 
-def bookend_id(name: str, pipeline: Pipeline) -> str:
+def run_task_id(name: str, pipeline: Pipeline) -> str:
     """`start` or `result`, unless a stage is called that. No stage's id holds a dot."""
     return f"pipeline.{name}" if name in pipeline.stages else name
 
@@ -53,7 +54,7 @@ def pipeline_dag(pipeline: Pipeline) -> DAG:
         "doc_md": _documentation(pipeline, further.get("doc_md", "")),
     }
     with _dag(pipeline.name, pipeline.path, arguments) as dag:
-        start = StartOperator(task_id=bookend_id("start", pipeline), definition=definition)
+        start = StartOperator(task_id=run_task_id("start", pipeline), definition=definition)
         ends: dict[str, BaseOperator] = {}
         for stage in pipeline.stages.values():
             try:
@@ -62,7 +63,7 @@ def pipeline_dag(pipeline: Pipeline) -> DAG:
                 error.add_note(f"In the `airflow` arguments of stage {stage.id!r}:")
                 raise
             first.set_upstream([ends[need] for need in sorted(stage.needs)] or start)
-        result_id = bookend_id("result", pipeline)
+        result_id = run_task_id("result", pipeline)
         result = ResultOperator(task_id=result_id, definition=definition, trigger_rule=TriggerRule.ALL_DONE)
         result.set_upstream([start, *ends.values()])
         dag.add_result(result.output)
@@ -76,12 +77,12 @@ def _tasks(stage: Stage, definition: Definition, has_own_retries: bool) -> tuple
         arguments.setdefault("doc_md", _printable(stage.spec.description))
     if stage.completes:
         arguments.setdefault("trigger_rule", TriggerRule.ALL_DONE)
-    if stage.is_ranged:
-        kind = ForEachOperator if stage.is_loop else ReadOperator
+    if runner_class(stage).is_ranged:
+        kind = ForEachOperator if stage.loop_stages else ReadOperator
         group = range_group(kind, stage.id, definition, stage.id, arguments)
         return group.split, group.collect
     # Our default retries are for a worker that dies. Whoever asks for retries means errors too.
-    retries_errors = stage.has_effects and (has_own_retries or "retries" in arguments)
+    retries_errors = stage.waits and (has_own_retries or "retries" in arguments)
     task = StageOperator(
         task_id=stage.id, definition=definition, stage_id=stage.id, retries_errors=retries_errors, **arguments
     )

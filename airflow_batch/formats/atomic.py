@@ -31,31 +31,31 @@ def _replace(path: Path) -> Iterator[BinaryIO]:
         raise FileError(f"Cannot write {path}: it is a folder or a device, not a file.")
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
-    # The dot hides a draft from globs, and the cut keeps its name within the file system's limit.
+    # The dot hides the file from globs, and the cut keeps its name within the file system's limit.
     stem = f".{path.name[:50]}"
     for earlier in path.parent.glob(f"{glob.escape(stem)}.{'[0-9a-f]' * 16}.partial"):
         _remove_if_abandoned(earlier)
-    draft = path.with_name(f"{stem}.{os.urandom(8).hex()}.partial")
+    temporary = path.with_name(f"{stem}.{os.urandom(8).hex()}.partial")
     try:
-        with draft.open("xb") as stream:
+        with temporary.open("xb") as stream:
             with suppress(OSError):  # Not every file system has locks or permissions, and the file may be new.
                 fcntl.flock(stream, fcntl.LOCK_EX)
             with suppress(OSError):
-                shutil.copymode(path, draft)
+                shutil.copymode(path, temporary)
             yield stream
             stream.flush()
             os.fsync(stream.fileno())
-            draft.replace(path)
+            temporary.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
-def _remove_if_abandoned(draft: Path) -> None:
-    """A writer holds a lock on its draft for as long as it lives, except while the draft is new and empty."""
-    with suppress(OSError), draft.open("rb") as stream:
-        if (status := draft.stat()).st_size or status.st_mtime < time.time() - 10:
+def _remove_if_abandoned(temporary: Path) -> None:
+    """A writer holds a lock on its temporary file for as long as it lives, except while that file is new and empty."""
+    with suppress(OSError), temporary.open("rb") as stream:
+        if (status := temporary.stat()).st_size or status.st_mtime < time.time() - 10:
             fcntl.flock(stream, fcntl.LOCK_SH | fcntl.LOCK_NB)
-            draft.unlink()
+            temporary.unlink()
 
 
 @contextmanager

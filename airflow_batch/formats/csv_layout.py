@@ -82,7 +82,7 @@ def detect_layout(file: File, options: ReadOptions) -> Layout:
     reading = _likeliest(readings, options, file.path)
     delimiter = reading.dialect.delimiter
     if delimiter != " " and f"{delimiter} " in head:
-        # Spaces after every separator of the header are the file's style. They must be passed over to see its quotes.
+        # Spaces after every separator of the header are the file's style. They must be skipped to see its quotes.
         spaced = _Reading.of(head, start, Dialect(delimiter, spaced=True))
         index, _ = best_header(spaced.rows, options.columns or ())
         header = head[spaced.ends[index - 1] if index else start : spaced.ends[index]].strip() if spaced.rows else ""

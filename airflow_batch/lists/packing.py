@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 
+from airflow_batch.columns import Column
 from airflow_batch.lists.stored import Segment, StoredList
 from airflow_batch.lists.streaming import plain_json
 from airflow_batch.lists.writing import INLINE_BYTES, ListWriter, stored
@@ -17,6 +18,8 @@ class Packed(msgspec.Struct, omit_defaults=True):
     """The value, with null in the place of each long list."""
     lists: list[tuple[list[str | int], list[Segment]]] = []
     """The path to each of those, and its segments."""
+    columns: dict[int, dict[str, Column]] = {}
+    """The columns of those that know them, by their place in `lists`."""
 
     @property
     def digest(self) -> str:
@@ -27,13 +30,16 @@ class Packed(msgspec.Struct, omit_defaults=True):
 def pack(value: Any, store: Store, folder: str) -> Packed:
     """Writes below `folder` each list that is long and not stored yet."""
     lists: list[tuple[list[str | int], list[Segment]]] = []
+    columns: dict[int, dict[str, Column]] = {}
 
     def without_long_lists(part: Any, path: list[str | int]) -> Any:
         if isinstance(part, LazyList):
-            if not (isinstance(part, StoredList) and part.exceeds(INLINE_BYTES)):
+            if not (isinstance(part, StoredList) and (part.columns is not None or part.exceeds(INLINE_BYTES))):
                 part = _rewritten(part, store, folder)
             if isinstance(part, list):
                 return part
+            if part.columns is not None:
+                columns[len(lists)] = dict(part.columns)
             lists.append((path, part.segments))
             return None
         if (text := plain_json(part)) is not None:
@@ -44,21 +50,21 @@ def pack(value: Any, store: Store, folder: str) -> Packed:
             return {key: without_long_lists(member, [*path, key]) for key, member in part.items()}
         return [without_long_lists(member, [*path, position]) for position, member in enumerate(part)]
 
-    return Packed(msgspec.Raw(msgspec.json.encode(without_long_lists(value, []))), lists)
+    return Packed(msgspec.Raw(msgspec.json.encode(without_long_lists(value, []))), lists, columns)
 
 
 def unpack(packed: Packed, store: Store) -> Any:
     holder = [decode(packed.json)]
-    for path, segments in packed.lists:
+    for place, (path, segments) in enumerate(packed.lists):
         parent: Any = holder
         *steps, last = [0, *path]
         for step in steps:
             parent = parent[step]
-        parent[last] = StoredList(store, segments)
+        parent[last] = StoredList(store, segments, packed.columns.get(place))
     return holder[0]
 
 
 def _rewritten(items: LazyList, store: Store, folder: str) -> list[Any] | StoredList:
     writer = ListWriter(store, folder)
     writer.extend(items)
-    return writer.finish()
+    return writer.finish(items.columns)

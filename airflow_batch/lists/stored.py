@@ -5,6 +5,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from airflow_batch.columns import Columns
 from airflow_batch.settings import MB
 from airflow_batch.store import Store
 from airflow_batch.values import LazyList, decode_lines
@@ -14,7 +15,7 @@ BLOCK_BYTES = 32 * 1024
 
 
 class Segment(Struct, omit_defaults=True):
-    """One file of JSON Lines, and what taps made of it as it was written. An empty one has no file."""
+    """One file of JSON Lines, and what pushdowns made of it as it was written. An empty one has no file."""
 
     key: str
     count: int
@@ -23,7 +24,7 @@ class Segment(Struct, omit_defaults=True):
     lists: dict[str, "Segment"] = {}
 
     def files(self) -> Iterator["Segment"]:
-        """This segment and those of its taps, where they have a file."""
+        """This segment and those of its pushdowns, where they have a file."""
         if self.count:
             yield self
         for derived in self.lists.values():
@@ -31,8 +32,8 @@ class Segment(Struct, omit_defaults=True):
 
 
 class StoredList(LazyList):
-    def __init__(self, store: Store, segments: Iterable[Segment | None]) -> None:
-        self.store = store
+    def __init__(self, store: Store, segments: Iterable[Segment | None], columns: Columns | None = None) -> None:
+        self.store, self.columns = store, columns
         self.segments = [segment for segment in segments if segment and segment.count]
         self.size = sum(segment.size for segment in self.segments)
         self._count = sum(segment.count for segment in self.segments)

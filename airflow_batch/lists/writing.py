@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
+from airflow_batch.columns import Columns
 from airflow_batch.errors import BatchError, StoreError
-from airflow_batch.expressions.taps import FoldTap, ListTap
+from airflow_batch.expressions.pushdown import FoldPushdown, ListPushdown
 from airflow_batch.lists.stored import BLOCK_BYTES, Segment, StoredList
 from airflow_batch.settings import MB
-from airflow_batch.store import Draft, Store
+from airflow_batch.store import PendingFile, Store
 from airflow_batch.values import LazyList, decode_lines, encode_lines
 
 INLINE_BYTES = 64 * 1024
@@ -21,75 +22,81 @@ SEGMENT_BYTES = 64 * MB
 
 
 @dataclass(frozen=True)
-class Taps:
+class Pushdowns:
     """What to compute from a list's blocks while they are still in memory."""
 
-    folds: Sequence[FoldTap] = ()
-    lists: Sequence[tuple[ListTap, "Taps"]] = ()
+    folds: Sequence[FoldPushdown] = ()
+    lists: Sequence[tuple[ListPushdown, "Pushdowns"]] = ()
 
     def __bool__(self) -> bool:
         return bool(self.folds or self.lists)
 
 
-NO_TAPS = Taps()
+NO_PUSHDOWNS = Pushdowns()
 
 
 class SegmentWriter:
-    """A tap that fails is dropped: the stage that it stands in for then does the work, and reports the error."""
+    """A pushdown that fails is dropped: the stage that it stands in for then does the work, and reports the error."""
 
-    def __init__(self, store: Store, folder: str, taps: Taps = NO_TAPS, *, durable: bool = False) -> None:
+    def __init__(
+        self, store: Store, folder: str, pushdowns: Pushdowns = NO_PUSHDOWNS, *, durable: bool = False
+    ) -> None:
         self.count = self.size = 0
         self._store, self._durable = store, durable
         self._key = f"{folder}/{os.urandom(8).hex()}.jsonl"
-        self._draft: Draft | None = None
-        self._folds: dict[str, tuple[FoldTap, list[Any]]] = {tap.key: (tap, []) for tap in taps.folds}
-        self._lists = {tap.key: (tap, SegmentWriter(store, folder, further)) for tap, further in taps.lists}
+        self._pending: PendingFile | None = None
+        self._folds: dict[str, tuple[FoldPushdown, list[Any]]] = {
+            pushdown.key: (pushdown, []) for pushdown in pushdowns.folds
+        }
+        self._lists = {
+            pushdown.key: (pushdown, SegmentWriter(store, folder, further)) for pushdown, further in pushdowns.lists
+        }
 
     def add(self, block: list[Any]) -> None:
         if block:
             self._write(encode_lines(block), len(block))
-            self._tap(block)
+            self._push_down(block)
 
     def add_lines(self, lines: bytes, count: int) -> None:
         if count:
             self._write(lines, count)
             if self._folds or self._lists:
-                self._tap(decode_lines(lines))
+                self._push_down(decode_lines(lines))
 
     def finish(self) -> Segment:
-        if self._draft:
-            self._draft.publish()
-            self._draft = None
+        if self._pending:
+            self._pending.publish()
+            self._pending = None
         folds = {}
-        for key, (tap, partials) in self._folds.items():
+        for key, (pushdown, partials) in self._folds.items():
             with suppress(BatchError):
-                folds[key] = tap.merge(partials or [tap.apply([])])
+                folds[key] = pushdown.merge(partials or [pushdown.apply([])])
         lists = {key: writer.finish() for key, (_, writer) in self._lists.items()}
         return Segment(self._key, self.count, self.size, folds, lists)
 
     def discard(self) -> None:
-        if self._draft:
+        if self._pending:
             with suppress(StoreError):
-                self._draft.discard()
+                self._pending.discard()
         for _, writer in self._lists.values():
             writer.discard()
 
     def _write(self, lines: bytes, count: int) -> None:
-        if self._draft is None:
-            self._draft = self._store.create(self._key, durable=self._durable)
-        self._draft.write(lines)
+        if self._pending is None:
+            self._pending = self._store.create(self._key, durable=self._durable)
+        self._pending.write(lines)
         self.count += count
         self.size += len(lines)
 
-    def _tap(self, block: list[Any]) -> None:
+    def _push_down(self, block: list[Any]) -> None:
         for key, (fold, partials) in list(self._folds.items()):
             try:
                 partials.append(fold.apply(block))
             except BatchError:
                 del self._folds[key]
-        for key, (tap, writer) in list(self._lists.items()):
+        for key, (pushdown, writer) in list(self._lists.items()):
             try:
-                writer.add(tap.apply(block))
+                writer.add(pushdown.apply(block))
             except BatchError:
                 self._lists.pop(key)[1].discard()
 
@@ -107,20 +114,25 @@ class ListWriter:
     def extend(self, items: Iterable[Any]) -> None:
         if isinstance(items, LazyList):
             for lines in items.lines():
-                self._add(lines, lines.count(b"\n"))
+                self.add_lines(lines, lines.count(b"\n"))
             return
         remaining = iter(items)
         while block := list(islice(remaining, self._block_length)):
-            self._add(lines := encode_lines(block), len(block))
+            self.add_lines(lines := encode_lines(block), len(block))
             # Items may be bytes or megabytes each, so learn from them how many make a block.
             self._block_length = min(max(len(block) * BLOCK_BYTES // len(lines), 1), 2 * self._block_length, 1024)
 
-    def finish(self) -> list[Any] | StoredList:
-        if self._room >= 0:
+    def finish(self, columns: Columns | None = None) -> list[Any] | StoredList:
+        """A list with `columns` is stored however short it is, since a plain list could not carry them."""
+        if columns is None and self._room >= 0:
             return decode_lines(b"".join(self._small))
-        return StoredList(self._store, [*self._segments, self._writer.finish() if self._writer else None])
+        if self._small:
+            self._room = -1
+            self.add_lines(b"", 0)
+        return StoredList(self._store, [*self._segments, self._writer.finish() if self._writer else None], columns)
 
-    def _add(self, lines: bytes, count: int) -> None:
+    def add_lines(self, lines: bytes, count: int) -> None:
+        """Adds `count` items that are JSON Lines already."""
         self._room -= len(lines)
         if self._room >= 0:
             self._small.append(lines)
@@ -141,6 +153,6 @@ def stored(items: Iterable[Any], store: Store, folder: str) -> StoredList:
         return items
     writer = ListWriter(store, folder, may_inline=False)
     writer.extend(items)
-    written = writer.finish()
+    written = writer.finish(items.columns if isinstance(items, LazyList) else None)
     assert isinstance(written, StoredList)
     return written

@@ -7,8 +7,8 @@ from typing import Any, Self
 from airflow.sdk import BaseOperator, Context, TaskInstanceState
 from airflow.sdk.exceptions import AirflowFailException, AirflowRescheduleException
 
-from airflow_batch.engine.run import Run, pin_anew
-from airflow_batch.engine.state.pins import StoredRun
+from airflow_batch.engine.run import Run, begin_redrive
+from airflow_batch.engine.state.manifest import StoredRun
 from airflow_batch.errors import BatchError, Interrupted, NotReadyError
 from airflow_batch.pipeline import Pipeline
 from airflow_batch.store import open_store
@@ -41,8 +41,8 @@ class Definition:
                 f"This run is not in the work store {store.location}. Either this worker does not share that store, "
                 "and all must see the same [batch] work_store; or the run was cleaned, and can only be cleared whole."
             )
-        if (generation := generation_of(context)) > stored.pin.generation:
-            stored = pin_anew(stored, self.pipeline if self.is_file else None, generation)
+        if (generation := generation_of(context)) > stored.manifest.generation:
+            stored = begin_redrive(stored, self.pipeline if self.is_file else None, generation)
         return Run.resume(stored, self.pipeline)
 
 
@@ -102,4 +102,4 @@ class BatchOperator(BaseOperator):
         if waited >= error.patience:
             return AirflowFailException(error.given_up())
         self.log.info("Waiting: %s", error)
-        return ask_again_in(min(waited / 4, 60, error.patience - waited))
+        return ask_again_in(min(error.interval or min(waited / 4, 60), error.patience - waited))

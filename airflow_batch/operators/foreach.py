@@ -8,8 +8,8 @@ from airflow.sdk import DAG, TaskGroup
 from airflow.sdk.definitions._internal.contextmanager import DagContext, TaskGroupContext
 
 from airflow_batch.operators.base import RETRY_DEFAULTS, Definition
-from airflow_batch.operators.bookends import StartOperator
 from airflow_batch.operators.ranges import RangeGroup, RangeOperator, range_group
+from airflow_batch.operators.run import StartOperator
 from airflow_batch.operators.xcoms import exactly
 from airflow_batch.pipeline import build_pipeline
 from airflow_batch.pipeline.shorthand import LOOP_OPTIONS, loop_document

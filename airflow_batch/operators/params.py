@@ -4,8 +4,8 @@ from typing import Any
 
 from airflow.sdk import Param
 
-from airflow_batch.engine.references import survives_xcom
 from airflow_batch.pipeline import Pipeline
+from airflow_batch.xcom import survives_xcom
 
 # What the form understands. The run's first task checks the whole schema, and its `$ref`s would not resolve here.
 _FORM_KEYWORDS = ("type", "title", "enum", "examples", "format", "minimum", "maximum", "minLength", "maxLength")

@@ -9,22 +9,21 @@ from airflow.sdk.exceptions import AirflowSkipException
 from airflow.sdk.observability import stats
 from msgspec import structs
 
-from airflow_batch.components.source import Piece
 from airflow_batch.engine import steps
-from airflow_batch.engine.ranges.work import Capacity, RangeResult
 from airflow_batch.engine.run import Run
+from airflow_batch.engine.stages.base import Capacity, RangeResult, runner_class, runner_of
+from airflow_batch.engine.stages.foreach import ForEachRunner
 from airflow_batch.errors import BatchError, StoreError
 from airflow_batch.operators.base import FAILED_STATES, Definition, ask_again_in, task_states
 from airflow_batch.operators.stage import StageTask, split_task_id
 from airflow_batch.operators.xcoms import PushesExactValue, received
 from airflow_batch.pipeline import Stage
-from airflow_batch.settings import MB, cores, settings
+from airflow_batch.settings import cores, settings
 
 _ENDED_STATES = (*FAILED_STATES, TaskInstanceState.SUCCESS, TaskInstanceState.SKIPPED, TaskInstanceState.REMOVED)
 _ERROR_KEY = "error"
 """Why a range broke off, for the stage's outcome. The work store may be the very thing that failed."""
 _MOST_RANGES_BY_DEFAULT = 16
-_SMALL_SOURCE_BYTES, _SMALL_SOURCE_PIECES = 16 * MB, 16
 # Arguments that say where a task can run at all. The split imports handlers, and the collect may run a range.
 _PLACEMENT = ("queue", "executor", "executor_config", "run_as_user", "owner")
 
@@ -41,12 +40,8 @@ def _capacity(context: Context) -> Capacity:
 def _run_range(run: Run, stage: Stage, number: int, context: Context) -> RangeResult:
     result = steps.run_range(run, stage, number, _capacity(context))
     for outcome, count in structs.asdict(result.fresh).items():
-        stats.incr(f"batch.records.{outcome}", count, tags={"dag_id": run.pin.pipeline, "stage": stage.id})
+        stats.incr(f"batch.records.{outcome}", count, tags={"dag_id": run.manifest.pipeline, "stage": stage.id})
     return result
-
-
-def _is_small(pieces: list[Piece]) -> bool:
-    return len(pieces) <= _SMALL_SOURCE_PIECES and sum(piece.size for piece in pieces) <= _SMALL_SOURCE_BYTES
 
 
 class SplitOperator(StageTask):
@@ -62,12 +57,13 @@ class SplitOperator(StageTask):
         self.skip_unless_due(context)
         run, stage = self.open_stage(context)
         if self.definition.is_file:
-            plan = steps.split(run, stage, _capacity(context))
+            runner = runner_of(run, stage)
         else:
             run.mark_running()
-            plan = steps.split(run, stage, _capacity(context), received(self.items))
+            runner = ForEachRunner(run, stage, received(self.items))
+        plan = runner.split(_capacity(context))
         # The scheduler takes longer to start a task than a small source takes to read.
-        if plan.pieces and _is_small(plan.pieces) and not stage.spec.airflow:
+        if runner.is_quick(plan) and not stage.spec.airflow:
             with suppress(BatchError):  # The last task takes up what is left, meets the same error, and reports it.
                 for number in range(len(plan.ranges)):
                     _run_range(run, stage, number, context)
@@ -85,7 +81,7 @@ class RangeOperator(StageTask):
     def work(self, context: Context) -> dict[str, int]:
         run, stage = self.open_stage(context)
         number = context["ti"].map_index or 0
-        if number and stage.is_loop and not stage.written("parallel"):
+        if number and runner_class(stage).is_sequential(stage):
             self._wait_for_turn(context, number)
         try:
             result = _run_range(run, stage, number, context)
@@ -172,11 +168,11 @@ def range_group(
     first = {key: arguments.pop(key) for key in ("trigger_rule", "inlets") if key in arguments}
     # An asset is updated once, when the whole stage has succeeded.
     last = {key: arguments.pop(key) for key in ("outlets", "doc_md") if key in arguments}
-    if (at_once := stage.most_tasks_at_once) is not None:
+    if (at_once := runner_class(stage).max_ranges_at_once(stage)) is not None:
         arguments["max_active_tis_per_dagrun"] = min(at_once, arguments.get("max_active_tis_per_dagrun", at_once))
 
     name = task_id.rpartition(".")[2]
-    group_id = f"{task_id.replace('.', '__')}__{'loop' if stage.is_loop else 'reader'}"
+    group_id = f"{task_id.replace('.', '__')}__{runner_class(stage).noun}"
     group = RangeGroup(group_id, prefix_group_id=False, group_display_name=name, tooltip=stage.spec.description)
     with group:
         group.split = SplitOperator(task_id=split_task_id(task_id), items=items, **placed, **first)

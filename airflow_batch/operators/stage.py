@@ -6,13 +6,13 @@ from airflow.sdk import Context, TaskInstanceState
 from airflow.sdk.exceptions import AirflowSkipException
 
 from airflow_batch.engine import steps
-from airflow_batch.engine.references import exact_xcom
 from airflow_batch.engine.run import Run
 from airflow_batch.engine.state.outcomes import Outcome
 from airflow_batch.errors import BatchError
 from airflow_batch.operators.base import BatchOperator, Definition, task_states
 from airflow_batch.operators.xcoms import publish
 from airflow_batch.pipeline import Stage
+from airflow_batch.xcom import exact_xcom
 
 
 def split_task_id(task_id: str) -> str:

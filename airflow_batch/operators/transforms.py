@@ -8,19 +8,20 @@ from typing import Any
 
 from airflow.sdk import Context
 
-from airflow_batch.engine.loop.scope import Scope
-from airflow_batch.engine.loop.workshop import Workshop
-from airflow_batch.engine.references import exact_xcom, inline_xcom
-from airflow_batch.engine.retention import apply_retention
+from airflow_batch.engine.calls.lists import ListFactory
+from airflow_batch.engine.calls.runtime import Runtime
 from airflow_batch.engine.run import start_run
-from airflow_batch.engine.single import call_once
-from airflow_batch.engine.state.pins import StoredRun
+from airflow_batch.engine.scope import Scope
+from airflow_batch.engine.stages.single import call_once
+from airflow_batch.engine.state.manifest import StoredRun
+from airflow_batch.engine.state.retention import apply_retention
 from airflow_batch.expressions import literal
 from airflow_batch.lists.writing import ListWriter
 from airflow_batch.operators.base import BatchOperator, Definition
 from airflow_batch.operators.xcoms import PushesExactValue, exactly, publish, received
 from airflow_batch.pipeline import build_pipeline
 from airflow_batch.store import open_store
+from airflow_batch.xcom import exact_xcom, inline_xcom
 
 
 class _ExpressionOperator(BatchOperator, PushesExactValue):
@@ -37,13 +38,14 @@ class _ExpressionOperator(BatchOperator, PushesExactValue):
         stage = replace(stage, trees={**stage.trees, self._subject: literal(received(getattr(self, self._subject)))})
         roots = {"input": received(dict(context["params"])), "run": {"id": context["run_id"]}}
         scope = Scope({name: literal(value) for name, value in roots.items()})
-        shelf = _Shelf(context)
-        output = call_once(stage, scope, Workshop(Path(), lambda: ListWriter(shelf.run.store, shelf.run.folder)))
-        exact = inline_xcom(output) or exact_xcom(output, shelf.run.store, shelf.run.folder)
+        output_folder = _OutputFolder(context)
+        lists = ListFactory(lambda: ListWriter(output_folder.run.store, output_folder.run.folder), keeps_columns=True)
+        output = call_once(stage, scope, Runtime(Path(), lists)).output
+        exact = inline_xcom(output) or exact_xcom(output, output_folder.run.store, output_folder.run.folder)
         return publish(self, context, exact, with_exact=True)
 
 
-class _Shelf:
+class _OutputFolder:
     """A place in the work store for one task's output, set up only if that turns out to be large."""
 
     def __init__(self, context: Context) -> None:

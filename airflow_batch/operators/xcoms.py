@@ -7,10 +7,10 @@ from airflow.sdk import BaseOperator, Context
 from airflow.sdk.definitions.xcom_arg import PlainXComArg
 from airflow.sdk.exceptions import XComNotFound
 
-from airflow_batch.engine.references import MARK, readable_xcom, resolve
 from airflow_batch.errors import BatchError
 from airflow_batch.formats.foreign import to_json
 from airflow_batch.values import LazyList
+from airflow_batch.xcom import MARK, readable_xcom, resolve
 
 RETURN_KEY = "return_value"
 EXACT_KEY = "exact_value"

@@ -22,11 +22,10 @@ from airflow_batch.expressions import (
     struct,
 )
 from airflow_batch.expressions.tree import ROOT
-from airflow_batch.pipeline.drafts import Draft
+from airflow_batch.pipeline.nodes import StageNode
 from airflow_batch.pipeline.problems import Problems
-from airflow_batch.pipeline.scopes import Scope
+from airflow_batch.pipeline.references import ReferenceChecker
 from airflow_batch.pipeline.shapes import check_shape, fields_of
-from airflow_batch.pipeline.spec import ForEach
 from airflow_batch.schemas import Location
 
 
@@ -38,19 +37,19 @@ def defaults_to_current(field: FieldInfo) -> bool:
     return any(isinstance(mark, DefaultsToCurrent) for mark in field.metadata)
 
 
-def check_config(draft: Draft, problems: Problems) -> None:
-    if draft.model is None:
+def check_config(node: StageNode, problems: Problems) -> None:
+    if node.model is None:
         return
-    fields = fields_of(draft.model)
-    if "config" in draft.doubtful:
-        draft.doubtful_config = set(fields)
+    fields = fields_of(node.model)
+    if "config" in node.invalid:
+        node.invalid_config = set(fields)
         return
     excused = partial(_left_to_run_time, fields)
-    draft.doubtful_config = check_shape(draft.model, draft.spec.config, draft.at("config"), problems, excused)
-    if draft.model is ForEach and isinstance(draft.setting("variables"), str):
+    node.invalid_config = check_shape(node.model, node.spec.config, node.at("config"), problems, excused)
+    if node.is_loop and isinstance(node.setting("variables"), str):
         message = "The names of variables cannot come from a template."
-        problems.add(draft.at("config", "variables"), message, 'Write {"name": "{{ ... }}"}.')
-        draft.doubtful_config.add("variables")
+        problems.add(node.at("config", "variables"), message, 'Write {"name": "{{ ... }}"}.')
+        node.invalid_config.add("variables")
 
 
 def _left_to_run_time(fields: dict[str, FieldInfo], error: ErrorDetails) -> bool:
@@ -66,34 +65,34 @@ def _left_to_run_time(fields: dict[str, FieldInfo], error: ErrorDetails) -> bool
     return has_template(value)
 
 
-def parse_fields(draft: Draft, scope: Scope) -> None:
-    """Fills in the draft's `trees` and `arguments`."""
-    scope = replace(scope, group=draft.sees_group)
-    for key, field in fields_of(draft.model).items() if draft.model else ():
-        if key in draft.doubtful_config:
+def parse_fields(node: StageNode, checker: ReferenceChecker) -> None:
+    """Fills in the node's `trees` and `arguments`."""
+    checker = replace(checker, group=node.sees_group)
+    for key, field in fields_of(node.model).items() if node.model else ():
+        if key in node.invalid_config:
             continue
-        if key not in draft.spec.config:
+        if key not in node.spec.config:
             if defaults_to_current(field):
-                draft.trees[key] = draft.arguments[key] = parse_template(f"{{{{ {_current(draft)} }}}}")
+                node.trees[key] = node.arguments[key] = parse_template(f"{{{{ {_current(node)} }}}}")
             continue
-        written, at = draft.spec.config[key], draft.at("config", key)
-        if draft.model is ForEach and key == "label":
-            draft.trees[key] = replace(scope, labels=True).template(written, at)
+        written, at = node.spec.config[key], node.at("config", key)
+        if node.is_loop and key == "label":
+            node.trees[key] = replace(checker, labels=True).template(written, at)
             continue
         match mark := mark_of(field):
             case Verbatim():
                 tree = argument = literal(written)
             case Expression():
-                tree, argument = _expressions(written, at, mark, scope)
+                tree, argument = _expressions(written, at, mark, checker)
             case _:
-                tree = argument = scope.template(written, at, mark.join if mark else None)
-        draft.trees[key], draft.arguments[key] = tree, argument
+                tree = argument = checker.template(written, at, mark.join if mark else None)
+        node.trees[key], node.arguments[key] = tree, argument
 
 
-def _current(draft: Draft) -> str:
-    if draft.loop:
-        return "records" if draft.sees_group else "record.value"
-    depends_on = draft.spec.depends_on
+def _current(node: StageNode) -> str:
+    if node.loop:
+        return "records" if node.sees_group else "record.value"
+    depends_on = node.spec.depends_on
     return f"stages.{json.dumps(depends_on[0])}.output" if len(set(depends_on)) == 1 else "input"
 
 
@@ -103,16 +102,16 @@ def _parser(mark: Expression) -> Callable[[str], Tree]:
     return mark.parse or parse_expression
 
 
-def _expressions(written: Any, at: Location, mark: Expression, scope: Scope) -> tuple[Tree, Tree]:
+def _expressions(written: Any, at: Location, mark: Expression, checker: ReferenceChecker) -> tuple[Tree, Tree]:
     """The field's tree, and its part of the argument, in which expressions stay unevaluated."""
     if isinstance(written, str):
-        tree = replace(scope, further_roots=mark.roots or ()).parse(_parser(mark), written, at)
+        tree = replace(checker, further_roots=mark.roots or ()).parse(_parser(mark), written, at)
         for name in dict.fromkeys(path[0] for path in references(tree, ROOT) if path) if mark.fields else ():
             if name not in mark.fields:
                 message = f"This expression's root has no {name!r}, only {', '.join(mark.fields)}."
-                scope.structure.problems.add(at, message, f"Did you mean {mark.fields[-1]}.{name}?")
+                checker.structure.problems.add(at, message, f"Did you mean {mark.fields[-1]}.{name}?")
         return tree, quote(tree)
     if isinstance(written, dict):
-        tree = struct({key: _expressions(member, (*at, key), mark, scope)[1] for key, member in written.items()})
+        tree = struct({key: _expressions(member, (*at, key), mark, checker)[1] for key, member in written.items()})
         return tree, tree
     return literal(written), literal(written)

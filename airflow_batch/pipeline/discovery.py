@@ -7,7 +7,7 @@ SUFFIX = ".pipeline.json"
 
 
 def find_pipelines(folder: Path) -> list[Path]:
-    """The pipeline files below a folder, in name order. Hidden files and folders are passed over."""
+    """The pipeline files below a folder, in name order. Hidden files and folders are skipped."""
     found = []
     for parent, folders, files in os.walk(folder):
         folders[:] = [name for name in folders if not name.startswith(".")]

@@ -108,7 +108,7 @@ def check_schemas(spec: PipelineSpec, problems: Problems) -> bool:
 
 
 def _check_keywords(schema: dict[str, Any], problems: Problems) -> None:
-    """JSON Schema ignores keywords that it does not know, so these slips would silently drop checks and defaults."""
+    """JSON Schema ignores keywords that it does not know, so these mistakes would silently drop checks and defaults."""
     for key, value in schema.items():
         if key not in _KEYWORDS and (guesses := get_close_matches(key.lower(), ("properties", "required"), cutoff=0.8)):
             problems.unknown(("input", key), "keyword", key, guesses)

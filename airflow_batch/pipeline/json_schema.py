@@ -8,9 +8,8 @@ from pydantic.json_schema import GenerateJsonSchema
 from airflow_batch.components.base import Expression, Verbatim
 from airflow_batch.components.registry import component_names, find_component
 from airflow_batch.pipeline.configs import mark_of
-from airflow_batch.pipeline.drafts import FOREACH
 from airflow_batch.pipeline.shapes import fields_of
-from airflow_batch.pipeline.spec import ForEach, PipelineSpec
+from airflow_batch.pipeline.spec import PipelineSpec
 
 _TEMPLATE = {"type": "string", "pattern": r"\{\{"}
 _ANNOTATIONS = ("description", "default")
@@ -23,7 +22,7 @@ class _Generator(GenerateJsonSchema):
 
 def config_models() -> dict[str, type[BaseModel]]:
     """The model of each kind of stage, by name."""
-    return {FOREACH: ForEach} | {name: model for name in component_names() if (model := find_component(name))}
+    return {name: model for name in component_names() if (model := find_component(name))}
 
 
 def model_schema(model: type[BaseModel]) -> dict[str, Any]:

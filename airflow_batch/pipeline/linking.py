@@ -5,15 +5,16 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from airflow_batch.components.base import Component
 from airflow_batch.expressions import Tree, literal, parse_condition, parse_expression, parse_template, struct
 from airflow_batch.pipeline.configs import check_config, parse_fields
-from airflow_batch.pipeline.drafts import Draft, draft_stages
 from airflow_batch.pipeline.inputs import check_schemas, declared_inputs
 from airflow_batch.pipeline.model import Pipeline, Stage
+from airflow_batch.pipeline.nodes import StageNode, read_stages
 from airflow_batch.pipeline.problems import Problems
-from airflow_batch.pipeline.rules import breaches, calls_per_second
+from airflow_batch.pipeline.references import ReferenceChecker
+from airflow_batch.pipeline.rules import calls_per_second, violations
 from airflow_batch.pipeline.schedules import check_schedule
-from airflow_batch.pipeline.scopes import Scope
 from airflow_batch.pipeline.shapes import salvage
 from airflow_batch.pipeline.spec import PipelineSpec
 from airflow_batch.pipeline.structure import Structure
@@ -22,65 +23,70 @@ from airflow_batch.values import kind_of
 
 def link(document: Any, name: str, path: Path, text: str, problems: Problems) -> Pipeline:
     """The pipeline, which is of use only if there are no problems."""
-    spec, doubtful, drafts = _read(document, problems)
-    check_schedule(spec, doubtful, problems)
+    spec, invalid, nodes = _read(document, problems)
+    check_schedule(spec, invalid, problems)
     inputs = declared_inputs(spec.input) if check_schemas(spec, problems) else None
-    if not drafts:
+    if not nodes:
         return Pipeline(name, path, text, spec, {}, literal(None))
-    for draft in drafts:
-        check_config(draft, problems)
-    structure = Structure(drafts, problems)
-    scope = Scope(structure, inputs, has_watermark=spec.watermark is not None or "watermark" in doubtful)
-    unlinked = {draft: _parse_stage(draft, replace(scope, stage=draft)) for draft in drafts}
+    for node in nodes:
+        check_config(node, problems)
+        if spec.tasks == "one" and node.spec.airflow:
+            message = 'With "tasks": "one", a stage has no task of its own.'
+            problems.add(node.at("airflow"), message, "Move these arguments to the pipeline's airflow.default_args.")
+    structure = Structure(nodes, problems)
+    checker = ReferenceChecker(structure, inputs, has_watermark=spec.watermark is not None or "watermark" in invalid)
+    unlinked = {node: _parse_stage(node, replace(checker, stage=node)) for node in nodes}
     if "result" in spec.model_fields_set:
-        result = scope.template(spec.result, ("result",))
+        result = checker.template(spec.result, ("result",))
     else:
-        last = next(draft for draft in reversed(drafts) if draft.owner is None)
+        last = next(node for node in reversed(nodes) if node.owner is None)
         result = parse_template(f'{{{{ stages."{last.id}".output }}}}')
-    watermark_next = scope.template(spec.watermark.next, ("watermark", "next")) if spec.watermark else None
+    watermark_next = checker.template(spec.watermark.next, ("watermark", "next")) if spec.watermark else None
 
     @cache
-    def linked(draft: Draft) -> Stage:
-        loop_stages, on_complete = tuple(map(linked, draft.loop_stages)), tuple(map(linked, draft.on_complete))
-        return replace(unlinked[draft], loop_stages=loop_stages, on_complete=on_complete, needs=frozenset(draft.needs))
+    def linked(node: StageNode) -> Stage:
+        loop_stages, on_complete = tuple(map(linked, node.loop_stages)), tuple(map(linked, node.on_complete))
+        return replace(unlinked[node], loop_stages=loop_stages, on_complete=on_complete, needs=frozenset(node.needs))
 
-    stages = {draft.id: linked(draft) for draft in structure.ordered()}
+    stages = {node.id: linked(node) for node in structure.ordered()}
     return Pipeline(name, path, text, spec, stages, result, watermark_next)
 
 
-def _read(document: Any, problems: Problems) -> tuple[PipelineSpec, set[str], list[Draft]]:
+def _read(document: Any, problems: Problems) -> tuple[PipelineSpec, set[str], list[StageNode]]:
     if not isinstance(document, dict):
         message = f"A pipeline must be an object, but this is of type {kind_of(document)}."
         raise problems.fatal((), message, 'Write {"stages": [...]}.')
-    drafts = []
+    nodes = []
     if isinstance(document.get("stages"), list):
-        drafts = draft_stages(document["stages"], problems)
-        document = {**document, "stages": [draft.spec for draft in drafts]}
+        nodes = read_stages(document["stages"], problems)
+        document = {**document, "stages": [node.spec for node in nodes]}
     stand_ins = {"stages": [{"id": "none", "component": ""}]}
-    return *salvage(PipelineSpec, document, stand_ins, (), problems), drafts
+    return *salvage(PipelineSpec, document, stand_ins, (), problems), nodes
 
 
-def _parse_stage(draft: Draft, scope: Scope) -> Stage:
-    spec, structure = draft.spec, scope.structure
-    structure.follow_depends_on(draft)
-    parse_fields(draft, scope)
-    for at, message, suggestion in breaches(draft):
-        structure.problems.add(draft.at(*at), message, suggestion)
+def _parse_stage(node: StageNode, checker: ReferenceChecker) -> Stage:
+    spec, structure = node.spec, checker.structure
+    structure.follow_depends_on(node)
+    parse_fields(node, checker)
+    for at, message, suggestion in violations(node):
+        structure.problems.add(node.at(*at), message, suggestion)
 
     def of_bulk(key: str) -> Tree | None:
         text = getattr(spec.bulk, key, None)
-        return None if text is None else replace(scope, group=True).parse(parse_expression, text, draft.at("bulk", key))
+        return (
+            None if text is None else replace(checker, group=True).parse(parse_expression, text, node.at("bulk", key))
+        )
 
     parse_when = literal if isinstance(spec.when, bool) else parse_condition
     return Stage(
         spec,
-        draft.component,
-        draft.placement,
-        draft.trees,
-        struct(draft.arguments),
-        when=None if spec.when is None else scope.parse(parse_when, spec.when, draft.at("when")),
+        node.model or Component,  # An unknown component has been reported, so this stage will never run.
+        node.placement,
+        node.trees,
+        struct(node.arguments),
+        when=None if spec.when is None else checker.parse(parse_when, spec.when, node.at("when")),
         calls_per_second=calls_per_second(spec.rate_limit) if spec.rate_limit else None,
         bulk_results=of_bulk("results"),
         bulk_error=of_bulk("error"),
-        completes=draft.completes.id if draft.completes else None,
+        completes=node.completes.id if node.completes else None,
     )

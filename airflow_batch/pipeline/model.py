@@ -1,23 +1,22 @@
 """A valid pipeline, with its templates parsed and its stages linked: what the engine and the DAG factory work from."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
-from airflow_batch.components.base import Component, Placement
-from airflow_batch.components.source import Source
-from airflow_batch.components.variable_set import VariableSet
+from airflow_batch.components.base import Component, Placement, Traits
 from airflow_batch.expressions import Tree
-from airflow_batch.pipeline.spec import ForEach, PipelineSpec, StageSpec
+from airflow_batch.pipeline.spec import PipelineSpec, StageSpec
+from airflow_batch.retries import RetryPolicy
 
 
 @dataclass(frozen=True, eq=False)
 class Stage:
     spec: StageSpec
-    component: type[Component] | None
-    """None for a foreach."""
+    component: type[Component]
     placement: Placement
     trees: Mapping[str, Tree]
     """Each given config field, and each that `DefaultsToCurrent`, parsed as its mark says."""
@@ -42,37 +41,38 @@ class Stage:
         return self.spec.id
 
     @property
-    def is_loop(self) -> bool:
-        return self.component is None
-
-    @property
-    def is_ranged(self) -> bool:
-        """Whether, outside a loop, its records are shared among tasks."""
-        return self.component is None or issubclass(self.component, Source)
-
-    @property
     def reports(self) -> tuple[str, ...]:
         """What `stages.ID` holds."""
-        return self.component.reports if self.component else ("output", "stats", "failures", "variables")
+        return self.component.reports
+
+    @property
+    def retry(self) -> RetryPolicy | None:
+        return self.spec.retry.policy() if self.spec.retry else None
 
     @property
     def sets_variables(self) -> bool:
         members = (each for stage in self.loop_stages for each in (stage, *stage.on_complete))
-        return any(each.component is VariableSet for each in members)
-
-    @property
-    def most_tasks_at_once(self) -> int | None:
-        if not self.is_loop:
-            return None
-        return int(self.written("max_parallel")) if self.written("parallel") else 1
+        return any(each.component.variable_field for each in members)
 
     def written(self, name: str) -> Any:
-        """A foreach's setting as the file has it, which is its value if it cannot be a template."""
-        return self.spec.config.get(name, ForEach.model_fields[name].get_default(call_default_factory=True))
+        """A config field as the file has it, which is its value if it cannot be a template."""
+        return self.component.written(self.spec.config, name)
+
+    @cached_property
+    def traits(self) -> Traits:
+        """The traits of the stage's own calls."""
+        derived = self.component.traits(self.spec.config)
+        return derived if self.spec.effects is None else replace(derived, effects=self.spec.effects)
 
     @property
     def has_effects(self) -> bool:
-        return any(stage.component and stage.component.has_effects for stage in self.family())
+        """Whether this stage, or one that runs inside its tasks, changes anything outside the run."""
+        return any(stage.traits.effects for stage in self.family())
+
+    @property
+    def waits(self) -> bool:
+        """Whether this stage, or one that runs inside its tasks, waits for another system or the user's code."""
+        return any(stage.traits.waits for stage in self.family())
 
     def family(self) -> Iterator["Stage"]:
         """This stage and all that run inside its tasks."""

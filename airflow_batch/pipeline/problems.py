@@ -9,7 +9,7 @@ from airflow_batch.schemas import Location, json_path
 MAX_PROBLEMS = 100
 """Checking stops here: a file with more is not a pipeline with mistakes, but something else."""
 
-Objection = tuple[str, str] | None
+Finding = tuple[str, str] | None
 """A message and a suggestion."""
 
 

@@ -4,29 +4,29 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
+from airflow_batch.components.builtin.foreach import FAILURE_LIMITS
 from airflow_batch.durations import seconds
 from airflow_batch.errors import did_you_mean
-from airflow_batch.pipeline.drafts import FOREACH, Draft
-from airflow_batch.pipeline.scopes import context_names
-from airflow_batch.pipeline.spec import FAILURE_LIMITS, ForEach
+from airflow_batch.pipeline.nodes import StageNode
+from airflow_batch.pipeline.references import context_names
 from airflow_batch.schemas import Location
 
-Breach = tuple[Location, str, str]
+Violation = tuple[Location, str, str]
 """Where in the stage, what is wrong, and what to do."""
 
 _PUT_IN_LOOP = "List this stage in the loop_stages of a foreach."
 
 
-def breaches(stage: Draft) -> Iterator[Breach]:
+def violations(stage: StageNode) -> Iterator[Violation]:
     yield from _own_keys(stage)
-    if stage.model is ForEach:
+    if stage.is_loop:
         yield from _loop(stage)
     if stage.loop:
         yield from _in_loop(stage, stage.loop)
-    elif not stage.adrift:
+    elif not stage.loop_unknown:
         yield from _outside_loops(stage)
-    if stage.component and not (stage.doubtful_config or stage.adrift or "bulk" in stage.doubtful):
-        for key, message in stage.component.problems(stage.spec.config, stage.placement):
+    if stage.model and not (stage.invalid_config or stage.loop_unknown or "bulk" in stage.invalid):
+        for key, message in stage.model.problems(stage.spec.config, stage.placement):
             yield ("config", *filter(None, key.split("."))), message, ""
 
 
@@ -38,18 +38,18 @@ def calls_per_second(rate_limit: str) -> float | None:
     return calls / period if calls and period else None
 
 
-def _own_keys(stage: Draft) -> Iterator[Breach]:
+def _own_keys(stage: StageNode) -> Iterator[Violation]:
     spec = stage.spec
     if spec.rate_limit is not None and calls_per_second(spec.rate_limit) is None:
         yield ("rate_limit",), f"{spec.rate_limit!r} is not a rate.", 'Write it like "10/s", "600/m" or "100/15m".'
     if spec.timeout == 0:
         yield ("timeout",), "No call can end within a timeout of 0.", "For no limit, leave it out."
-    for key in ("retry", "timeout") if stage.model is ForEach else ():
+    for key in ("retry", "timeout", "effects") if stage.is_loop else ():
         if getattr(spec, key) is not None:
             yield (key,), f"`{key}` applies to calls, and a loop makes none itself.", "Move it to the loop's stages."
     if spec.bulk is None:
         return
-    if stage.loop and stage.kind in (FOREACH, "variable_set"):
+    if stage.loop and stage.model and not stage.model.takes_bulk:
         yield ("bulk",), f"A {stage.kind} stage takes one record at a time.", "Remove bulk."
     if spec.bulk.size is None and spec.bulk.max_bytes is None:
         yield ("bulk",), "A group needs a limit.", "Give size, max_bytes or both."
@@ -57,31 +57,31 @@ def _own_keys(stage: Draft) -> Iterator[Breach]:
         yield ("bulk", "error"), "`error` looks at each of the `results`, and there are none.", "Give results too."
 
 
-def _outside_loops(stage: Draft) -> Iterator[Breach]:
+def _outside_loops(stage: StageNode) -> Iterator[Violation]:
     for key in ("accept", "rate_limit", "bulk"):
         if getattr(stage.spec, key) not in (None, "no_failures"):
             yield (key,), f"`{key}` is only for a loop's stages.", _PUT_IN_LOOP
-    if stage.component and stage.component.allowed == "in_loops":
+    if stage.model and stage.model.allowed == "in_loops":
         yield ("component",), f"A {stage.kind} stage can only be in a loop.", _PUT_IN_LOOP
 
 
-def _in_loop(stage: Draft, loop: Draft) -> Iterator[Breach]:
+def _in_loop(stage: StageNode, loop: StageNode) -> Iterator[Violation]:
     if stage.spec.airflow:
         yield ("airflow",), "A loop's stage has no task of its own.", f"Move this to {stage.outwards()[-1].id!r}."
-    if stage.component and stage.component.allowed == "outside_loops":
+    if stage.model and stage.model.allowed == "outside_loops":
         yield ("component",), f"A {stage.kind} stage cannot be in a loop.", f"Run it after, on stages.{loop.id}.output."
     if stage.spec.accept != "no_failures" and not _states_limit(loop):
         message = f"This stage takes failed records, but the loop {loop.id!r} stops at its first failure."
         yield ("accept",), message, "Give the loop max_failed_records (-1 is no limit) or max_failed_percent."
     if stage.completes and stage.spec.bulk:
         yield ("bulk",), "An on_complete stage runs once, right after its loop.", "Remove bulk."
-    if stage.kind == "variable_set" and "name" not in stage.doubtful_config:
-        yield from _assignment(stage, loop, stage.spec.config["name"])
+    if stage.model and (field := stage.model.variable_field) and field not in stage.invalid_config:
+        yield from _assignment(stage, loop, field)
 
 
-def _assignment(stage: Draft, loop: Draft, name: str) -> Iterator[Breach]:
-    at, variables = ("config", "name"), loop.setting("variables")
-    if name not in variables and "variables" not in loop.doubtful_config:
+def _assignment(stage: StageNode, loop: StageNode, field: str) -> Iterator[Violation]:
+    at, name, variables = ("config", field), stage.spec.config[field], loop.setting("variables")
+    if name not in variables and "variables" not in loop.invalid_config:
         suggestion = did_you_mean(name, variables) or "Give it a first value in the loop's `variables`."
         yield at, f"The loop {loop.id!r} has no variable {name!r}.", suggestion
     if loop.setting("parallel"):
@@ -94,7 +94,7 @@ def _assignment(stage: Draft, loop: Draft, name: str) -> Iterator[Breach]:
         yield at, message, f"Set the variable after {bulk.id!r}."
 
 
-def _loop(loop: Draft) -> Iterator[Breach]:
+def _loop(loop: StageNode) -> Iterator[Violation]:
     if loop.setting("loop_stages") == []:
         yield ("config", "loop_stages"), "A loop needs at least one stage.", ""
     for name, count in Counter(context_names(loop)).items():
@@ -105,17 +105,17 @@ def _loop(loop: Draft) -> Iterator[Breach]:
         yield ("config", "break_on_error"), "False means no limit, but max_failed_records sets one.", "Remove one."
 
 
-def _names(loop: Draft, key: str, name: str) -> bool:
+def _names(loop: StageNode, key: str, name: str) -> bool:
     written = loop.spec.config.get(key)
     return name in written if isinstance(written, dict) else name == written
 
 
-def _states_limit(loop: Draft) -> bool:
-    is_in_doubt = bool(loop.doubtful_config & FAILURE_LIMITS)
+def _states_limit(loop: StageNode) -> bool:
+    is_in_doubt = bool(loop.invalid_config & FAILURE_LIMITS)
     return _tolerates_failures(loop) or loop.setting("max_failed_records") == 0 or is_in_doubt
 
 
-def _tolerates_failures(loop: Draft) -> bool:
+def _tolerates_failures(loop: StageNode) -> bool:
     """A limit that is a template may turn out to."""
     limited = loop.setting("max_failed_records") or loop.setting("max_failed_percent")
     return bool(limited) or loop.setting("break_on_error") is not True

@@ -9,7 +9,7 @@ from airflow_batch.pipeline.spec import Every, PipelineSpec
 PRESETS = ("@once", "@continuous", "@hourly", "@daily", "@weekly", "@monthly", "@quarterly", "@yearly")
 
 
-def check_schedule(spec: PipelineSpec, doubtful: set[str], problems: Problems) -> None:
+def check_schedule(spec: PipelineSpec, invalid: set[str], problems: Problems) -> None:
     if isinstance(spec.schedule, str) and spec.schedule not in PRESETS:
         _check_cron(spec.schedule, problems)
     if isinstance(spec.schedule, Every) and spec.schedule.every < 1:
@@ -19,7 +19,7 @@ def check_schedule(spec: PipelineSpec, doubtful: set[str], problems: Problems) -
     end = _moment("end_date", spec.end_date, zone, problems)
     if start and end and end < start:
         problems.add(("end_date",), "The end_date is before the start_date.")
-    if spec.catchup and spec.start_date is None and "start_date" not in doubtful:
+    if spec.catchup and spec.start_date is None and "start_date" not in invalid:
         problems.add(("catchup",), "Catching up needs a date to start from.", "Give a start_date.")
 
 

@@ -12,8 +12,8 @@ from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
 from airflow_batch.errors import did_you_mean
+from airflow_batch.pipeline.lint import unbraced
 from airflow_batch.pipeline.problems import MAX_PROBLEMS, Problems
-from airflow_batch.pipeline.slips import unbraced
 from airflow_batch.pipeline.spec import StageSpec
 from airflow_batch.schemas import Location
 from airflow_batch.values import preview
@@ -43,7 +43,7 @@ def check_shape(
     problems: Problems,
     excused: Callable[[ErrorDetails], bool] = lambda error: False,
 ) -> set[str]:
-    """Reports what is wrong, and returns the doubtful keys: those that are wrong, missing or probably misspelt."""
+    """Reports what is wrong, and returns the invalid keys: those that are wrong, missing or probably misspelt."""
     try:
         model.model_validate(written)
     except ValidationError as failure:
@@ -59,14 +59,14 @@ def check_shape(
 def salvage(
     model: type[_Model], written: Mapping[str, Any], stand_ins: Mapping[str, Any], at: Location, problems: Problems
 ) -> tuple[_Model, set[str]]:
-    """The model of all that is right in `written`, so that checking can go on, and the doubtful keys."""
+    """The model of all that is right in `written`, so that checking can go on, and the invalid keys."""
     try:
         return model.model_validate(written), set()
     except ValidationError:
-        doubtful = check_shape(model, written, at, problems)
-    rest = {key: written[key] for key in fields_of(model) if key in written and key not in doubtful}
+        invalid = check_shape(model, written, at, problems)
+    rest = {key: written[key] for key in fields_of(model) if key in written and key not in invalid}
     try:
-        return model.model_validate({**stand_ins, **rest}), doubtful
+        return model.model_validate({**stand_ins, **rest}), invalid
     except ValidationError:
         raise problems.fatal(at, "This has too many mistakes to be checked further.") from None
 
@@ -94,13 +94,13 @@ def _likeliest(errors: list[ErrorDetails], written: Any) -> list[tuple[Location,
 def _report(
     model: type[BaseModel], errors: list[tuple[Location, ErrorDetails]], at: Location, problems: Problems
 ) -> set[str]:
-    doubtful: set[str] = set()
+    invalid: set[str] = set()
     misspelt: set[Location] = set()
     wrong: dict[Location, list[ErrorDetails]] = defaultdict(list)
     for location, error in errors:
         if error["type"] != "extra_forbidden":
             wrong[location].append(error)
-            doubtful.add(str(location[0]) if location else "")
+            invalid.add(str(location[0]) if location else "")
             continue
         *parent, key = location
         known = _keys_within(model, tuple(parent))
@@ -110,7 +110,7 @@ def _report(
         problems.unknown(at + location, "key", str(key), known)
         guesses = get_close_matches(str(key).lower(), known, n=1)
         misspelt.update(tuple(parent) or (guess,) for guess in guesses)
-        doubtful.update([str(parent[0])] if parent else guesses)
+        invalid.update([str(parent[0])] if parent else guesses)
     for location, found in wrong.items():
         if found[0]["type"] != "missing":
             message, suggestion = _wording(found)
@@ -121,7 +121,7 @@ def _report(
             problems.add(at + location, message, suggestion)
         elif misspelt.isdisjoint((location, location[:-1])):
             problems.add(at + location[:-1], f"The key {location[-1]!r} is required.")
-    return doubtful
+    return invalid
 
 
 def _wording(errors: list[ErrorDetails]) -> tuple[str, str]:

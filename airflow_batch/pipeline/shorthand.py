@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from airflow_batch.pipeline.spec import ForEach
+from airflow_batch.components.builtin.foreach import ForEach
 
 HANDLER_STAGE = "handler"
 _STAGE_KEYS = ("retry", "timeout", "rate_limit", "bulk")

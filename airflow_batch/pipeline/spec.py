@@ -1,13 +1,16 @@
 """The keys of a pipeline file, as it is written."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from airflow_batch.components.base import Duration, Items, Verbatim
+from airflow_batch.components.base import Duration
+from airflow_batch.retries import MAX_DELAY, RetryPolicy
 
-FAILURE_LIMITS = frozenset({"max_failed_records", "max_failed_percent", "break_on_error"})
-"""The settings of a foreach that say how many of its records may fail."""
+
+def _since_format_2() -> Any:
+    """The default of a stage's key that format 1 did not know. Left out of dumps, it changes no stored fingerprint."""
+    return Field(default=None, exclude_if=lambda value: value is None)
 
 
 class Spec(BaseModel):
@@ -21,8 +24,14 @@ class Retry(Spec):
     """The pause before the second attempt."""
     backoff: float = Field(default=2, ge=1)
     """Each further pause is this many times the one before."""
+    max_delay: Duration | None = _since_format_2()
+    """The longest pause. Default: five minutes, or `delay` if that is longer."""
     on: list[str] | None = None
-    """The error classes, or their bases, to retry. Default: all."""
+    """The error classes, or their bases, to retry. Default: all but those that would recur, such as a 404."""
+
+    def policy(self) -> RetryPolicy:
+        max_delay = max(MAX_DELAY, self.delay) if self.max_delay is None else self.max_delay
+        return RetryPolicy(self.attempts, self.delay, self.backoff, max_delay, self.on)
 
 
 class Bulk(Spec):
@@ -35,71 +44,7 @@ class Bulk(Spec):
     error: str | None = None
     """An expression over one of those values. Unless it is null, that record fails with it as the message."""
     isolate: bool | None = None
-    """Split a group that fails and try again, until only the guilty records fail. The default for `sql`."""
-
-
-class ForEach(Spec):
-    """Runs its loop stages for each record of a list.
-
-    The output is the last `record.value` of each record that succeeded, in input order. `stages.ID.failures`,
-    `.stats` and `.variables` hold the rest of what happened.
-    """
-
-    example: ClassVar[dict[str, Any]] = {
-        "stages": [
-            {
-                "id": "each-order",
-                "component": "foreach",
-                "config": {"items": "{{ input.orders }}", "loop_stages": ["unit-price"], "max_failed_records": 1},
-            },
-            {"id": "unit-price", "component": "json_transform", "config": {"expression": "total / quantity"}},
-            {
-                "id": "report",
-                "component": "json_transform",
-                "config": {
-                    "data": {
-                        "prices": "{{ stages.each-order.output }}",
-                        "rejected": "{{ stages.each-order.failures[*].item }}",
-                    }
-                },
-            },
-        ],
-        "input": {"orders": [{"total": 30, "quantity": 4}, {"total": 5, "quantity": 0}]},
-        "result": {"prices": [7.5], "rejected": [{"total": 5, "quantity": 0}]},
-    }
-
-    items: Items
-    """A list of any length."""
-    loop_stages: Annotated[list[str], Verbatim()]
-    """Stage ids, run in this order for each record. A foreach may be among them."""
-    item_variable: Annotated[str, Verbatim()] = "item"
-    """The item's name under `context`."""
-    index_variable: Annotated[str, Verbatim()] = "index"
-    """The index's name under `context`. It counts from 0 over the whole input."""
-    collect_results: bool = True
-    """If false, `output` is `[]` and results are not stored."""
-    parallel: Annotated[bool, Verbatim()] = False
-    """False: one record at a time, in order, also across retries and tasks."""
-    max_parallel: Annotated[int, Field(ge=1), Verbatim()] = 16
-    """The most calls in flight at once, over all tasks. A bulk group is one call."""
-    items_per_task: Annotated[int, Field(ge=1)] | Literal["auto"] = "auto"
-    """Records per mapped task. Auto: one each up to 16 items, and a few large ranges beyond that."""
-    label: Any = None
-    """A template, evaluated for the item, that names a one-item task. Default: the index."""
-    block_size: Annotated[int, Field(ge=1)] | Literal["auto"] = "auto"
-    """The most records between two checkpoints. Auto: about a second's worth."""
-    max_failed_records: Annotated[int, Field(ge=-1)] | None = None
-    """The loop stops and fails once more than this many fail; -1 is no limit. Default: 0."""
-    max_failed_percent: Annotated[float, Field(ge=0, le=100)] | None = None
-    """The same as a share of all items. Given alone, it lifts the count's default."""
-    break_on_error: bool = True
-    """False is short for `max_failed_records: -1`."""
-    fail_if_all_fail: bool = True
-    """The loop fails if it had records and all of them failed, whatever the limits."""
-    variables: dict[str, Any] = Field(default_factory=dict)
-    """The loop's variables and their first values, carried from record to record."""
-    on_complete: Annotated[list[str], Verbatim()] = Field(default_factory=list)
-    """Stage ids, run once in this order after a loop that started, whether or not it failed."""
+    """Split a group that fails and try again, until only the records at fault fail. The default for `sql`."""
 
 
 class StageSpec(Spec):
@@ -114,7 +59,7 @@ class StageSpec(Spec):
     depends_on: list[str] = Field(default_factory=list)
     """Stages that must run first, besides those that this one mentions."""
     when: str | bool | None = None
-    """A condition. If it is false, the stage is passed over and its output is null."""
+    """A condition. If it is false, the stage is skipped and its output is null."""
     retry: Retry | None = None
     """Calls the stage again after an error; per record in a loop."""
     timeout: Duration | None = None
@@ -127,6 +72,8 @@ class StageSpec(Spec):
     """The most calls of a loop stage over all the run's tasks, such as "10/s" or "600/m"."""
     bulk: Bulk | None = None
     """Runs a loop stage once per group of records."""
+    effects: bool | None = _since_format_2()
+    """Whether its calls change anything outside the run. By default that is derived from its config."""
 
 
 class Every(Spec):
@@ -146,6 +93,8 @@ class Watermark(Spec):
     """A template: the new watermark, once a run ends with no failed record. Null leaves it where it is."""
     advance_on_failures: bool = False
     """Move it even if records failed."""
+    scope: Any = None
+    """A template over the input. Each of its values has a watermark of its own."""
 
 
 class PipelineSpec(Spec):
@@ -179,5 +128,7 @@ class PipelineSpec(Spec):
     """Also run for each period since `start_date` that has no run yet."""
     watermark: Watermark | None = None
     """Carries a value from one run to the next, for incremental runs."""
+    tasks: Literal["per_stage", "one"] = "per_stage"
+    """With "one", Airflow runs the whole pipeline in a single task, on that worker's cores."""
     airflow: dict[str, Any] = Field(default_factory=dict)
     """Further DAG arguments, `default_args` among them. Callbacks are "module:name"."""

@@ -5,9 +5,8 @@ from graphlib import CycleError, TopologicalSorter
 from itertools import pairwise
 
 from airflow_batch.errors import did_you_mean
-from airflow_batch.pipeline.drafts import Draft
-from airflow_batch.pipeline.problems import Objection, Problems
-from airflow_batch.pipeline.spec import ForEach
+from airflow_batch.pipeline.nodes import StageNode
+from airflow_batch.pipeline.problems import Finding, Problems
 from airflow_batch.schemas import Location
 
 MAX_LOOP_NESTING = 8
@@ -15,34 +14,34 @@ _LISTS = ("loop_stages", "on_complete")
 
 
 class Structure:
-    def __init__(self, drafts: list[Draft], problems: Problems) -> None:
-        self.drafts, self.problems = drafts, problems
-        self.by_id: dict[str, Draft] = {}
-        self._all_named = not any("id" in draft.doubtful for draft in drafts)
-        for draft in drafts:
-            if (first := self.by_id.setdefault(draft.id, draft)) is not draft:
-                problems.add(draft.at("id"), f"The id {draft.id!r} is taken by stages[{first.index}].", "Rename one.")
+    def __init__(self, nodes: list[StageNode], problems: Problems) -> None:
+        self.nodes, self.problems = nodes, problems
+        self.by_id: dict[str, StageNode] = {}
+        self._all_named = not any("id" in node.invalid for node in nodes)
+        for node in nodes:
+            if (first := self.by_id.setdefault(node.id, node)) is not node:
+                problems.add(node.at("id"), f"The id {node.id!r} is taken by stages[{first.index}].", "Rename one.")
                 self._all_named = False
-        certainties = [self._adopt_members(draft) for draft in drafts]
+        certainties = [self._adopt_members(node) for node in nodes]
         if not all(certainties):
-            for draft in drafts:
-                draft.adrift = draft.owner is None
+            for node in nodes:
+                node.loop_unknown = node.owner is None
         self._check_nesting()
 
-    def find(self, stage_id: str, at: Location) -> Draft | None:
-        if stage_id not in self.by_id and (objection := self.unknown(stage_id)):
-            self.problems.add(at, *objection)
+    def find(self, stage_id: str, at: Location) -> StageNode | None:
+        if stage_id not in self.by_id and (finding := self.unknown(stage_id)):
+            self.problems.add(at, *finding)
         return self.by_id.get(stage_id)
 
-    def unknown(self, stage_id: str) -> Objection:
+    def unknown(self, stage_id: str) -> Finding:
         """Nothing is held against an id while some stage lacks one of its own."""
         return (f"Unknown stage {stage_id!r}.", did_you_mean(stage_id, self.by_id)) if self._all_named else None
 
-    def _adopt_members(self, loop: Draft) -> bool:
+    def _adopt_members(self, loop: StageNode) -> bool:
         """Whether it is certain which stages this one holds."""
-        if loop.model is not ForEach:
-            return not (("config" in loop.doubtful and loop.model is None) or "loop_stages" in loop.spec.config)
-        certain = bool(loop.setting("loop_stages")) and not loop.doubtful_config.intersection(_LISTS)
+        if not loop.is_loop:
+            return not (("config" in loop.invalid and loop.model is None) or "loop_stages" in loop.spec.config)
+        certain = bool(loop.setting("loop_stages")) and not loop.invalid_config.intersection(_LISTS)
         for key in _LISTS:
             for position, stage_id in enumerate(loop.setting(key) or ()):
                 at = loop.at("config", key, position)
@@ -60,21 +59,21 @@ class Structure:
         return certain
 
     def _check_nesting(self) -> None:
-        for draft in self.drafts:
-            if draft.model is ForEach and len(_owners(draft)) > MAX_LOOP_NESTING:
-                raise self.problems.fatal(draft.at(), f"Loops are nested more than {MAX_LOOP_NESTING} deep.")
+        for node in self.nodes:
+            if node.is_loop and len(_owners(node)) > MAX_LOOP_NESTING:
+                raise self.problems.fatal(node.at(), f"Loops are nested more than {MAX_LOOP_NESTING} deep.")
 
-    def require(self, stage: Draft | None, other: Draft) -> Objection:
+    def require(self, stage: StageNode | None, other: StageNode) -> Finding:
         """Orders `other` before `stage` (None: the end of the run), or says why it cannot be and what to do."""
         outwards = stage.outwards() if stage else []
         if other is stage:
             return f"The stage {other.id!r} cannot depend on itself.", ""
         if other in outwards:
             return f"The loop {other.id!r} has not ended while its stages run.", "Read it from a stage in on_complete."
-        if outwards and outwards[-1].adrift:
+        if outwards and outwards[-1].loop_unknown:
             return None
         if (loop := other.loop) is None:
-            if outwards and not other.adrift:
+            if outwards and not other.loop_unknown:
                 outwards[-1].needs.add(other.id)
             return None
         peer = next((each for each in outwards if each.loop is loop), None)
@@ -87,15 +86,15 @@ class Structure:
             return f"The stage {other.id!r} runs after {peer.id!r}.", f"Change the order of the stages in {loop.id!r}."
         return None
 
-    def follow_depends_on(self, stage: Draft) -> None:
+    def follow_depends_on(self, stage: StageNode) -> None:
         for position, stage_id in enumerate(stage.spec.depends_on):
             other = self.find(stage_id, at := stage.at("depends_on", position))
-            if other and other not in stage.outwards()[1:] and (objection := self.require(stage, other)):
-                self.problems.add(at, *objection)
+            if other and other not in stage.outwards()[1:] and (finding := self.require(stage, other)):
+                self.problems.add(at, *finding)
 
-    def ordered(self) -> list[Draft]:
+    def ordered(self) -> list[StageNode]:
         """The stages outside loops, each after all that it needs and otherwise as in the file."""
-        stages = [draft for draft in self.by_id.values() if draft.loop is None]
+        stages = [node for node in self.by_id.values() if node.loop is None]
         for loop in stages:
             for earlier, later in pairwise([loop, *loop.on_complete]):
                 later.needs |= {loop.id, earlier.id}
@@ -103,11 +102,11 @@ class Structure:
         while sorter.is_active():
             for stage_id in sorter.get_ready():
                 heapq.heappush(ready, self.by_id[stage_id].index)
-            order.append(self.drafts[heapq.heappop(ready)])
+            order.append(self.nodes[heapq.heappop(ready)])
             sorter.done(order[-1].id)
         return order
 
-    def _sorter(self, stages: list[Draft]) -> TopologicalSorter[str]:
+    def _sorter(self, stages: list[StageNode]) -> TopologicalSorter[str]:
         needs = {stage.id: sorted(stage.needs) for stage in stages}
         while True:
             sorter = TopologicalSorter(needs)
@@ -122,8 +121,8 @@ class Structure:
                 return sorter
 
 
-def _owners(draft: Draft) -> list[Draft]:
-    chain = [draft]
+def _owners(node: StageNode) -> list[StageNode]:
+    chain = [node]
     while (owner := chain[-1].owner) is not None:
         chain.append(owner)
     return chain

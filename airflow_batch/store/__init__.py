@@ -6,10 +6,10 @@ from msgspec import Struct
 
 from airflow_batch.errors import BatchError
 from airflow_batch.settings import airflow_home, settings
-from airflow_batch.store.base import Draft, Store, key_part
+from airflow_batch.store.base import PendingFile, Store, key_part
 from airflow_batch.store.local import LocalStore
 
-__all__ = ["FORMAT_FILE", "FORMAT_VERSION", "Draft", "Store", "key_part", "open_store"]
+__all__ = ["FORMAT_FILE", "FORMAT_VERSION", "PendingFile", "Store", "key_part", "open_store"]
 
 FORMAT_VERSION = 1
 FORMAT_FILE = "format.json"

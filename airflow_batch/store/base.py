@@ -23,7 +23,7 @@ def key_part(name: str) -> str:
     return f"{readable}-{sha256(name.encode(errors='replace')).hexdigest()[:10]}"
 
 
-class Draft(Protocol):
+class PendingFile(Protocol):
     """A file being written, which appears whole on `publish` or not at all."""
 
     def write(self, data: bytes) -> None: ...
@@ -40,7 +40,7 @@ class Store(ABC):
         self.location = location
 
     @abstractmethod
-    def create(self, key: str, *, durable: bool = False) -> Draft:
+    def create(self, key: str, *, durable: bool = False) -> PendingFile:
         """A durable file also survives a power cut once it is published."""
 
     @abstractmethod
@@ -64,13 +64,13 @@ class Store(ABC):
         return f"{self.location}/{self._checked(key)}"
 
     def put(self, key: str, data: bytes, *, durable: bool = False) -> None:
-        draft = self.create(key, durable=durable)
+        pending = self.create(key, durable=durable)
         try:
-            draft.write(data)
-            draft.publish()
+            pending.write(data)
+            pending.publish()
         except BaseException:
             with suppress(StoreError):
-                draft.discard()
+                pending.discard()
             raise
 
     def get(self, key: str) -> bytes | None:
@@ -83,8 +83,9 @@ class Store(ABC):
         self.put(key, encode(value), durable=durable)
 
     def load(self, key: str, kind: type[_T]) -> _T | None:
-        if (data := self.get(key)) is None:
-            return None
+        return None if (data := self.get(key)) is None else self.parse(key, data, kind)
+
+    def parse(self, key: str, data: bytes, kind: type[_T]) -> _T:
         try:
             return msgspec.json.decode(data, type=kind)
         except msgspec.DecodeError as error:

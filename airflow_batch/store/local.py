@@ -6,15 +6,20 @@ from contextlib import suppress
 from io import BufferedReader
 from pathlib import Path
 
-from airflow_batch.store.base import Draft, Store
+from airflow_batch.store.base import PendingFile, Store
 
 _UNFINISHED = ".part"
 
 
 class LocalStore(Store):
-    def create(self, key: str, *, durable: bool = False) -> Draft:
+    def __init__(self, location: str) -> None:
+        super().__init__(location)
+        self.flushed_folders: set[Path] = set()
+        """The folders whose own names are known to be on the disk."""
+
+    def create(self, key: str, *, durable: bool = False) -> PendingFile:
         with self.guard():
-            return _LocalDraft(self, Path(self.address(key)), durable)
+            return _PendingLocalFile(self, Path(self.address(key)), durable)
 
     def open(self, key: str) -> BufferedReader | None:
         with self.guard(), suppress(FileNotFoundError):
@@ -44,8 +49,8 @@ class LocalStore(Store):
                 path.unlink()
 
 
-class _LocalDraft:
-    def __init__(self, store: Store, path: Path, durable: bool) -> None:
+class _PendingLocalFile:
+    def __init__(self, store: LocalStore, path: Path, durable: bool) -> None:
         self._store, self._path, self._durable = store, path, durable
         self._scratch = path.with_name(f"{path.name}.{os.urandom(4).hex()}{_UNFINISHED}")
         _make_private_folder(path.parent)
@@ -65,6 +70,22 @@ class _LocalDraft:
                 os.fsync(self._file.fileno())
             self._file.close()
             self._scratch.replace(self._path)
+            if self._durable:
+                self._flush_folders()
+
+    def _flush_folders(self) -> None:
+        """A new name survives a power cut only once its folder is flushed, and so does each new folder above it."""
+        root, known = Path(self._store.location), self._store.flushed_folders
+        for folder in self._path.parents:
+            descriptor = os.open(folder, os.O_RDONLY)
+            try:
+                with suppress(OSError):  # Some network file systems cannot flush a folder.
+                    os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+            if folder == root or folder in known:
+                break
+        known.add(self._path.parent)
 
     def discard(self) -> None:
         with suppress(OSError):  # On a full disk, closing fails too, as it flushes.

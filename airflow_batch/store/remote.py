@@ -8,7 +8,7 @@ from typing import Any
 
 from airflow_batch.connections import filesystem
 from airflow_batch.settings import MB
-from airflow_batch.store.base import Draft, Store
+from airflow_batch.store.base import PendingFile, Store
 
 
 class RemoteStore(Store):
@@ -27,8 +27,8 @@ class RemoteStore(Store):
         address = super().address(key)
         return address.replace("://", f"://{self._conn_id}@", 1) if self._conn_id else address
 
-    def create(self, key: str, *, durable: bool = False) -> Draft:
-        return _RemoteDraft(self, self._path(key))
+    def create(self, key: str, *, durable: bool = False) -> PendingFile:
+        return _PendingUpload(self, self._path(key))
 
     def open(self, key: str) -> BufferedReader | None:
         with self.guard(), suppress(FileNotFoundError):
@@ -69,7 +69,7 @@ class RemoteStore(Store):
         return f"{self._root.rstrip('/')}/{self._checked(key)}"
 
 
-class _RemoteDraft:
+class _PendingUpload:
     """Gathers the file locally, so that a task that is killed leaves no half-made upload to be paid for."""
 
     def __init__(self, store: RemoteStore, path: str) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from airflow_batch.engine.ranges.work import Gathered, renumbered
+from airflow_batch.engine.state.commits import StageCommits, renumbered
 from airflow_batch.engine.state.journal import Commit
 from airflow_batch.lists.stored import StoredList
 from airflow_batch.values import LazyList
@@ -15,13 +15,13 @@ from airflow_batch.values import LazyList
 class Failures(LazyList):
     """All of them, or those of one stage, one type of error, or both."""
 
-    gathered: Gathered
+    commits: StageCommits
     stage: str | None = None
     type: str | None = None
 
     @property
-    def columns(self) -> list[str]:
-        place = [] if self.gathered.plan.pieces is None else ["path", "line"]
+    def column_names(self) -> list[str]:
+        place = ["path", "line"] if self.commits.plan.total is None else []
         return ["index", "stage", "type", "message", *place, "item"]
 
     def __len__(self) -> int:
@@ -44,7 +44,7 @@ class Failures(LazyList):
 
     def _commits(self) -> Iterator[tuple[Commit, int, int]]:
         """Each that has any, with what to add to its indices, and how many it has."""
-        for state, offset in zip(self.gathered.ranges, self.gathered.offsets, strict=True):
+        for state, offset in zip(self.commits.ranges, self.commits.offsets, strict=True):
             for commit in state.commits:
                 if commit.failures and (count := self._count(commit)):
                     yield commit, offset, count
@@ -55,7 +55,7 @@ class Failures(LazyList):
         return sum(map(len, self._blocks(commit, 0)))  # A commit lists only its commonest groups.
 
     def _blocks(self, commit: Commit, offset: int) -> Iterator[list[Any]]:
-        for block in StoredList(self.gathered.store, [commit.failures]).blocks():
+        for block in StoredList(self.commits.store, [commit.failures]).blocks():
             if wanted := [each for each in block if self._is_wanted(each["stage"], each["type"])]:
                 yield renumbered(wanted, offset)
 

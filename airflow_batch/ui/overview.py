@@ -2,8 +2,8 @@
 
 from msgspec import Struct
 
+from airflow_batch.engine.state.manifest import StoredRun
 from airflow_batch.engine.state.outcomes import latest_outcome
-from airflow_batch.engine.state.pins import StoredRun
 from airflow_batch.store import FORMAT_FILE, Store
 from airflow_batch.ui.redrive import Redrive, redrive_of
 from airflow_batch.ui.rest import DagRun
@@ -41,7 +41,7 @@ def overview(store: Store, dag_run: DagRun) -> Overview:
     if (run := StoredRun.find(store, dag_run.dag_id, dag_run.run_id)) is None:
         return Overview(dag_run.state, _why_missing(store, dag_run), redrive=redrive_of(None, dag_run, []))
     stages = stage_views(run, dag_run)
-    version = f"{run.pin.started_at} {run.pin.generation}"
+    version = f"{run.manifest.started_at} {run.manifest.generation}"
     view = Overview(dag_run.state, version=version, stages=stages, redrive=redrive_of(run, dag_run, stages))
     if result := result_task(dag_run):
         view.has_result = result.state == "success"

@@ -2,9 +2,9 @@
 
 from msgspec import Struct
 
-from airflow_batch.engine.redrive import why_final
+from airflow_batch.engine.recovery.planner import why_final
 from airflow_batch.engine.state.journal import read_range
-from airflow_batch.engine.state.pins import StoredRun
+from airflow_batch.engine.state.manifest import StoredRun
 from airflow_batch.engine.state.plans import latest_plan
 from airflow_batch.ui.rest import DagRun
 from airflow_batch.ui.stages import StageView, result_task, start_task, task_ids
@@ -47,7 +47,7 @@ def _is_unsettled(run: StoredRun, dag_run: DagRun, stage: StageView) -> bool:
         return False
     if stage.status.state == "not_run":
         # What kept a hand-written loop from running, such as a branch, is not ours to clear.
-        return run.pin.path is not None and dag_run.state == "failed"
+        return run.manifest.path is not None and dag_run.state == "failed"
     return stage.status.state == "failed" or stage.status.counts.failed > 0
 
 

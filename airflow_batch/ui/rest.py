@@ -60,7 +60,7 @@ class RunClient:
                 return run
 
     async def clear(self, task_ids: list[str]) -> None:
-        """With all that follows them, and on the DAG's latest version, so that a mended file is taken on."""
+        """With all that follows them, and on the DAG's latest version, so that a corrected file is used."""
         options = {"include_downstream": True, "run_on_latest_version": True, "prevent_running_task": True}
         body = {"dag_run_id": self._run_id, "task_ids": task_ids, "dry_run": False, "only_failed": False, **options}
         await self._call("POST", "clearTaskInstances", json=body)

@@ -8,9 +8,9 @@ from fastapi import APIRouter, Depends, HTTPException, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import FileResponse
 
-from airflow_batch.engine.ranges.work import Gathered
+from airflow_batch.engine.state.commits import StageCommits
+from airflow_batch.engine.state.manifest import StoredRun
 from airflow_batch.engine.state.outcomes import latest_outcome
-from airflow_batch.engine.state.pins import StoredRun
 from airflow_batch.engine.state.plans import latest_plan
 from airflow_batch.errors import BatchError, StoreError
 from airflow_batch.store import Store, open_store
@@ -45,7 +45,7 @@ Client = Annotated[RunClient, Depends()]
 def _failures(run: Run, stage_id: str, stage: str | None = None, type: str | None = None) -> Failures:
     if (plan := latest_plan(run.store, run.stage_folder(stage_id))) is None:
         raise HTTPException(404, f"No loop or reader {stage_id!r} has begun in this run.")
-    return Failures(Gathered.read(run.store, plan), stage, type)
+    return Failures(StageCommits.read(run.store, plan), stage, type)
 
 
 FailedRecords = Annotated[Failures, Depends(_failures)]
@@ -90,7 +90,7 @@ def failures_page(
 
 @router.get("/stages/{stage_id}/failures.{format}")
 def failures_file(failures: FailedRecords, dag_id: str, stage_id: str, format: Format) -> Response:
-    return download(failures, f"{dag_id}-{stage_id}-failures", format, failures.columns)
+    return download(failures, f"{dag_id}-{stage_id}-failures", format, failures.column_names)
 
 
 @router.get("/stages/{stage_id}/output")

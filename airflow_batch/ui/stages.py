@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from msgspec import Struct
 
-from airflow_batch.engine.state.pins import StoredRun
+from airflow_batch.engine.state.manifest import StoredRun
 from airflow_batch.engine.status import StageStatus, stage_status
 from airflow_batch.ui.rest import DagRun, Task
 
@@ -23,7 +23,7 @@ def stage_views(run: StoredRun, dag_run: DagRun) -> list[StageView]:
     def view(task_id: str, component: str) -> StageView:
         return StageView(task_id, component, _status(run, dag_run, task_id))
 
-    stages = run.pin.stages if run.pin.path else dict.fromkeys(_hand_written_loops(dag_run), "foreach")
+    stages = run.manifest.stages if run.manifest.path else dict.fromkeys(_hand_written_loops(dag_run), "foreach")
     with ThreadPoolExecutor(_READS_AT_ONCE) as pool:  # An object store takes its time over each.
         return list(pool.map(view, stages, stages.values()))
 

@@ -5,7 +5,7 @@ from contextlib import closing
 
 import pytest
 
-from airflow_batch.engine.local import open_run, redriven
+from airflow_batch.engine.runners.local import open_run, redriven
 from airflow_batch.store import open_store
 from tests.support.running import CommandLine, lay_out, run, stage, stored_run, transform
 

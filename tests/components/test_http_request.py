@@ -7,7 +7,7 @@ import zstandard
 from aiohttp import web
 
 from airflow_batch.components.base import Placement
-from airflow_batch.components.http_request import HttpRequest
+from airflow_batch.components.builtin.http_request import HttpRequest
 from tests.support.http_server import HttpServer, OAuth, reply
 from tests.support.running import loop, run, stage
 

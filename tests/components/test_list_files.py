@@ -3,11 +3,11 @@ import os
 import pytest
 
 from airflow_batch.components.base import Placement
-from airflow_batch.components.list_files import ListFiles
+from airflow_batch.components.builtin.list_files import ListFiles
 from airflow_batch.errors import NotReadyError
 from airflow_batch.formats.files import FileError
 from airflow_batch.formats.paths import PathError
-from tests.support.files import site
+from tests.support.files import context
 
 
 @pytest.fixture
@@ -21,7 +21,7 @@ def folder(tmp_path):
 
 
 def listed(folder, **config):
-    return ListFiles.parse(config).run(site(folder))
+    return ListFiles.parse(config).run(context(folder))
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,6 @@ from tests.support.running import loop, run, stage
     ids=["template", "data", "null", "long"],
 )
 def test_it_logs_a_line_and_leaves_the_value_alone(config, level, line, tmp_path, caplog):
-    caplog.set_level("DEBUG", "airflow_batch.components.logger")
+    caplog.set_level("DEBUG", "airflow_batch.components.builtin.logger")
     assert run({"stages": loop(stage("say", "logger", config), items=["100%s"])}, tmp_path) == ["100%s"]
     assert [(each.levelname, each.message) for each in caplog.records if "logger" in each.name] == [(level, line)]

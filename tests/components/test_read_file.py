@@ -3,10 +3,10 @@ import sys
 import pytest
 
 from airflow_batch.components.base import ConfigError
-from airflow_batch.components.read_file import ReadFile
+from airflow_batch.components.builtin.read_file import ReadFile
 from airflow_batch.components.source import MalformedSourceError
 from airflow_batch.formats.files import FileError, SourceChangedError
-from tests.support.files import cut_small, read, records, site
+from tests.support.files import context, cut_small, read, records
 
 
 def test_a_glob_may_mix_formats(tmp_path):
@@ -19,24 +19,24 @@ def test_a_glob_may_mix_formats(tmp_path):
 def test_malformed_rows_count_against_the_limit(tmp_path):
     (tmp_path / "a.jsonl").write_text("1\n{\n3\n")
     with pytest.raises(MalformedSourceError, match=r"a\.jsonl, line 2"):
-        ReadFile(path="a.jsonl").run(site(tmp_path))
-    report = ReadFile(path="a.jsonl", max_failed_records=1).run(site(tmp_path))
+        ReadFile(path="a.jsonl").run(context(tmp_path))
+    report = ReadFile(path="a.jsonl", max_failed_records=1).run(context(tmp_path))
     assert (report.output, report.stats["failed"], report.failures[0]["item"]) == ([1, 3], 1, "{")
 
 
 def test_a_file_that_changed_since_the_survey_is_not_read(tmp_path):
     (path := tmp_path / "a.jsonl").write_text("1\n")
     source = ReadFile(path="a.jsonl")
-    pieces = source.survey(site(tmp_path))
-    assert not source.was_rewritten(pieces, site(tmp_path))
+    pieces = source.survey(context(tmp_path))
+    assert not source.was_rewritten(pieces, context(tmp_path))
     path.write_text("1\n2\n")
-    assert source.was_rewritten(pieces, site(tmp_path))
+    assert source.was_rewritten(pieces, context(tmp_path))
     with pytest.raises(SourceChangedError, match="changed"):
-        next(source.read(pieces[0], site(tmp_path)))
+        next(source.read(pieces[0], context(tmp_path)))
     path.unlink()
-    assert not source.was_rewritten(pieces, site(tmp_path))
+    assert not source.was_rewritten(pieces, context(tmp_path))
     with pytest.raises(SourceChangedError, match="was removed"):
-        next(source.read(pieces[0], site(tmp_path)))
+        next(source.read(pieces[0], context(tmp_path)))
 
 
 @pytest.mark.parametrize(
@@ -46,7 +46,7 @@ def test_a_file_that_changes_while_it_is_read_is_an_error(tmp_path, name, conten
     (tmp_path / name).write_text(content)
     source = ReadFile(path=name)
     with cut_small(1000, 1_000_000):
-        chunks = source.read(source.survey(site(tmp_path))[0], site(tmp_path))
+        chunks = source.read(source.survey(context(tmp_path))[0], context(tmp_path))
         next(chunks)
         (tmp_path / name).write_text("")
         with pytest.raises(SourceChangedError):

@@ -2,8 +2,8 @@ import socket
 
 import pytest
 
-from airflow_batch.components.base import Site
-from airflow_batch.components.schema_validate import SchemaValidate, ValidationError
+from airflow_batch.components.base import StageContext
+from airflow_batch.components.builtin.schema_validate import SchemaValidate, ValidationError
 from airflow_batch.pipeline import build_pipeline
 from airflow_batch.schemas import Schema, SchemaError
 from tests.support.expressions import Blocks
@@ -14,8 +14,10 @@ def checker(schema):
         {"stages": [{"id": "v", "component": "schema_validate", "config": {"schema": schema}}]}, "p"
     )
     stage = pipeline.stages["v"]
-    site = Site("v", pipeline.folder, stage.placement, stage.spec.config, stage.trees, stage.argument, new_list=list)
-    return SchemaValidate.bind(site).function
+    context = StageContext(
+        "v", pipeline.folder, stage.placement, stage.spec.config, stage.trees, stage.argument, new_list=list
+    )
+    return SchemaValidate.bind(context).function
 
 
 def complaints(schema, data):

@@ -5,7 +5,7 @@ from contextlib import closing
 import pytest
 
 from airflow_batch.components.base import Placement
-from airflow_batch.components.sql import Sql
+from airflow_batch.components.builtin.sql import Sql
 from tests.support.postgres import Postgres
 from tests.support.running import loop, run, stage
 

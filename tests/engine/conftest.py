@@ -1,10 +1,10 @@
 import pytest
 
 SMALL_SIZES = {
-    "engine.fusion.WORTHWHILE_BYTES": 40,
-    "engine.ranges.cutting.BYTES_WORTH_A_TASK": 100,
-    "engine.ranges.reading.BYTES_WORTH_A_TASK": 100,
-    "engine.ranges.reading.SEGMENT_BYTES": 60,
+    "engine.pushdown.WORTHWHILE_BYTES": 40,
+    "engine.stages.cutting.BYTES_WORTH_A_TASK": 100,
+    "engine.stages.source.BYTES_WORTH_A_TASK": 100,
+    "engine.stages.source.SEGMENT_BYTES": 60,
     "formats.text.BLOCK_SIZE": 64,
     "formats.text.PIECE_SIZE": 120,
     "lists.packing.INLINE_BYTES": 40,

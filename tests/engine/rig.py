@@ -1,8 +1,8 @@
 """What the engine's tests share: a service that remembers its calls, stores that fail, and Airflow's part by hand."""
 
 from airflow_batch.engine import steps
-from airflow_batch.engine.ranges.work import Capacity
-from airflow_batch.engine.run import Run, pin_anew, start_run
+from airflow_batch.engine.run import Run, begin_redrive, start_run
+from airflow_batch.engine.stages.base import Capacity
 from airflow_batch.store import open_store
 from airflow_batch.store.local import LocalStore
 from tests.support.running import RUN_ID, lay_out, plain, stored_run
@@ -49,9 +49,9 @@ class WatchedStore(LocalStore):
         return call
 
     def create(self, key, *, durable=False):
-        draft = self.watched(key, super().create)(key)
-        draft.publish, draft.discard = self.watched(key, draft.publish), self.watched(key, draft.discard)
-        return draft
+        pending = self.watched(key, super().create)(key)
+        pending.publish, pending.discard = self.watched(key, pending.publish), self.watched(key, pending.discard)
+        return pending
 
     def open(self, key):
         return self.watched(key, super().open)(key)
@@ -89,14 +89,14 @@ class Tasks:
     def run(self, store=None):
         stored = stored_run(self.folder)
         run = Run.resume(stored, self.pipeline)
-        return Run(store or stored.store, run.pin, run.pipeline)
+        return Run(store or stored.store, run.manifest, run.pipeline)
 
     def edit(self, pipeline):
         self.pipeline = lay_out(pipeline, self.folder)
 
     def clear(self):
         stored = stored_run(self.folder)
-        pin_anew(stored, self.pipeline, stored.pin.generation + 1)
+        begin_redrive(stored, self.pipeline, stored.manifest.generation + 1)
 
     def single(self, stage_id):
         return steps.run_stage(run := self.run(), run.stage(stage_id))

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from airflow_batch.engine.loop.pacing import Share
+from airflow_batch.engine.calls.pacing import Share
 from airflow_batch.errors import BatchError
 from tests.support.running import loop, python, report, run
 
@@ -36,6 +36,7 @@ def test_each_record_is_retried_alone(form, on, calls, tmp_path):
 
 def test_pauses_grow_by_the_backoff_outside_a_loop_too(tmp_path, monkeypatch):
     monkeypatch.setattr("time.sleep", (pauses := []).append)
+    monkeypatch.setattr("airflow_batch.retries.JITTER", 0)
     call = python("call", lambda: 1 / 0, retry={"attempts": 4, "delay": "2s", "backoff": 3})
     with pytest.raises(BatchError, match="ZeroDivisionError"):
         run({"stages": [call]}, tmp_path)

@@ -8,10 +8,10 @@ from itertools import count
 
 import pytest
 
-from airflow_batch.engine.local import LocalRunner, redriven
+from airflow_batch.engine.runners.local import LocalRunner, redriven
 from airflow_batch.engine.state.journal import SupersededError, read_ranges
-from airflow_batch.engine.state.pins import StoredRun
-from airflow_batch.engine.state.plans import plans_of
+from airflow_batch.engine.state.manifest import StoredRun
+from airflow_batch.engine.state.plans import Plan, plans_of
 from airflow_batch.errors import BatchError, StoreError
 from airflow_batch.lists.stored import StoredList
 from tests.engine.rig import Killed, Service, Tasks, WatchedStore, dying_store, stats
@@ -54,7 +54,7 @@ def committed(folder):
     """The items whose success is in the store. The service returns each as it is."""
     if (stored := stored_run(folder)) is None:
         return set()
-    plans = plans_of(stored.store, stored.stage_folder("each"))
+    plans = plans_of(stored.store, stored.stage_folder("each"), Plan)
     commits = [each for plan in plans for state in read_ranges(stored.store, plan) for each in state.all_commits()]
     ahead = [result for _, _, result in StoredList(stored.store, (each.ahead for each in commits))]
     return {*StoredList(stored.store, (each.output for each in commits)), *ahead}

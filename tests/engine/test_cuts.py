@@ -170,7 +170,7 @@ def test_redrives_that_mend_a_record_at_a_time_end_as_an_undisturbed_run(seed, t
     assert (found["output"], found["variables"]) == (kept, {"total": total})
 
 
-def test_small_sizes_do_bring_segments_ranges_and_taps(tmp_path):
+def test_small_sizes_do_bring_segments_ranges_and_pushdowns(tmp_path):
     pipeline = {"stages": loop(transform("t", "{n: @}"), parallel=True), "result": "{{sum(stages.each.output[*].n)}}"}
     assert run(pipeline, tmp_path, {"items": list(range(300))}, workers=2) == sum(range(300))
     stored = stored_run(tmp_path)

@@ -8,7 +8,7 @@ from decimal import Decimal
 import pytest
 
 from airflow_batch import BatchProcessor
-from airflow_batch.engine import processor
+from airflow_batch.engine.runners import processor
 from airflow_batch.errors import BatchError
 
 

@@ -5,8 +5,8 @@ import time
 
 import pytest
 
-from airflow_batch.components.read_file import ReadFile
-from airflow_batch.engine.local import open_run
+from airflow_batch.components.builtin.read_file import ReadFile
+from airflow_batch.engine.runners.local import open_run
 from airflow_batch.errors import BatchError, Interrupted
 from airflow_batch.pipeline import InvalidInputError
 from tests.engine.rig import Killed, Service, Tasks, WatchedStore, stats

@@ -1,6 +1,6 @@
 import pytest
 
-from airflow_batch.engine.state.pins import Schedule
+from airflow_batch.engine.state.manifest import Schedule
 from airflow_batch.engine.state.watermarks import read_watermark, write_watermark
 from airflow_batch.errors import BatchError
 from airflow_batch.store import open_store

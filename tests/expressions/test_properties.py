@@ -17,8 +17,8 @@ from airflow_batch.expressions import (
     bind,
     compile_expression,
     evaluate,
-    fold_taps,
-    list_tap,
+    fold_pushdowns,
+    list_pushdown,
     literal,
     parse_expression,
     search,
@@ -72,17 +72,17 @@ def tapped(tree_over, items, size):
     """The list as the engine leaves it, with whatever taps succeeded while it was written."""
     placeholder, blocks = Blocks(None), list(Blocks(items, [size]).blocks())
     tree, results = tree_over(placeholder), {}
-    for tap in filter(None, [list_tap(tree, placeholder), *fold_taps(tree, placeholder)]):
+    for pushdown in filter(None, [list_pushdown(tree, placeholder), *fold_pushdowns(tree, placeholder)]):
         try:
-            parts = json.loads(json.dumps([tap.apply(block) for block in blocks]))
+            parts = json.loads(json.dumps([pushdown.apply(block) for block in blocks]))
         except ExpressionError:
             continue
-        if hasattr(tap, "merge"):
-            results[tap.key] = [tap.merge(parts[:2]), *parts[2:]]
+        if hasattr(pushdown, "merge"):
+            results[pushdown.key] = [pushdown.merge(parts[:2]), *parts[2:]]
         else:
-            results[tap.key] = Blocks([item for part in parts for item in part])
+            results[pushdown.key] = Blocks([item for part in parts for item in part])
     assert placeholder.passes == 0
-    return Blocks(items, [size], taps=results)
+    return Blocks(items, [size], pushdowns=results)
 
 
 @seeded

@@ -11,8 +11,8 @@ from airflow_batch.expressions import (
     bind,
     compile_expression,
     evaluate,
-    fold_taps,
-    list_tap,
+    fold_pushdowns,
+    list_pushdown,
     literal,
     parse_condition,
     search,
@@ -77,17 +77,19 @@ def test_folds_share_a_pass(text, result):
 
 def test_tapped_folds_need_no_pass():
     text, placeholder = SUMMARY, Blocks(None)
-    taps = fold_taps(bound(f"[later, {text}]", placeholder), placeholder)
-    assert len(taps) == 4
-    rows = Blocks(ROWS, taps={tap.key: [tap.apply(ROWS[:3]), tap.apply(ROWS[3:])] for tap in taps})
+    pushdowns = fold_pushdowns(bound(f"[later, {text}]", placeholder), placeholder)
+    assert len(pushdowns) == 4
+    rows = Blocks(
+        ROWS, pushdowns={pushdown.key: [pushdown.apply(ROWS[:3]), pushdown.apply(ROWS[3:])] for pushdown in pushdowns}
+    )
     assert (evaluate(bound(text, rows)), rows.passes) == ([10, 45, 4.5, 4, 20], 0)
 
 
 def test_a_tapped_list_is_the_result():
     text, placeholder = "rows[?v < $.limit] | [*].v", Blocks(None)
-    tap = list_tap(bound(text, placeholder), placeholder)
-    finished = Blocks(tap.apply(ROWS))
-    rows = Blocks(ROWS, taps={tap.key: finished})
+    pushdown = list_pushdown(bound(text, placeholder), placeholder)
+    finished = Blocks(pushdown.apply(ROWS))
+    rows = Blocks(ROWS, pushdowns={pushdown.key: finished})
     assert evaluate(bound(text, rows)) is finished
     assert list(finished) == [0, 1, 2, 3, 4]
     assert list(evaluate(bound(text, rows, limit=2))) == [0, 1]
@@ -98,8 +100,8 @@ def test_a_tapped_list_is_the_result():
 )
 def test_what_cannot_be_tapped(text):
     placeholder = Blocks(None)
-    assert list_tap(bound(text, placeholder), placeholder) is None
-    assert fold_taps(bound(f"length({text})", placeholder), placeholder) == []
+    assert list_pushdown(bound(text, placeholder), placeholder) is None
+    assert fold_pushdowns(bound(f"length({text})", placeholder), placeholder) == []
 
 
 def test_keys_are_the_same_in_another_process():
@@ -107,8 +109,8 @@ def test_keys_are_the_same_in_another_process():
 from airflow_batch.expressions import *
 from airflow_batch.values import LazyList
 rows = type("Rows", (LazyList,), {"blocks": None})()
-print(list_tap(bind(parse_condition("rows[?a > 1].{b: b[*].c}"), struct({"rows": literal(rows)})), rows).key)
+print(list_pushdown(bind(parse_condition("rows[?a > 1].{b: b[*].c}"), struct({"rows": literal(rows)})), rows).key)
 """
     placeholder = Blocks(None)
-    key = list_tap(bound("rows[?a > 1].{b: b[*].c}", placeholder), placeholder).key
+    key = list_pushdown(bound("rows[?a > 1].{b: b[*].c}", placeholder), placeholder).key
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == key

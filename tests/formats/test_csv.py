@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from airflow_batch.components.read_file import ReadFile
+from airflow_batch.components.builtin.read_file import ReadFile
 from airflow_batch.errors import LimitError
 from airflow_batch.formats.files import FileError
 from airflow_batch.settings import MB
-from tests.support.files import cut_small, read, record_limit, records, site
+from tests.support.files import context, cut_small, read, record_limit, records
 
 SPECTRUM = Path(__file__).parents[3] / "shared/public/csv-spectrum"
 COLUMNS = {"id": "string", "name": "string", "value": "number"}
@@ -122,7 +122,7 @@ def test_encoding_and_delimiter_can_be_given(tmp_path):
 def test_a_large_file_is_cut_into_pieces(tmp_path, row):
     (tmp_path / "a.csv").write_text("a,b\n" + row * 1000)
     with cut_small(50, 200):
-        assert len(ReadFile(path="a.csv").survey(site(tmp_path))) >= 15
+        assert len(ReadFile(path="a.csv").survey(context(tmp_path))) >= 15
 
 
 @settings(derandomize=True, max_examples=120, deadline=None)

@@ -2,22 +2,22 @@ import gc
 
 import pytest
 
-from airflow_batch.components.list_files import ListFiles
-from airflow_batch.components.read_file import ReadFile
-from airflow_batch.components.write_file import WriteFile
+from airflow_batch.components.builtin.list_files import ListFiles
+from airflow_batch.components.builtin.read_file import ReadFile
+from airflow_batch.components.builtin.write_file import WriteFile
 from airflow_batch.formats.atomic import create
 from airflow_batch.formats.files import FileError, SourceChangedError
 from airflow_batch.settings import MB
-from tests.support.files import cut_small, site
+from tests.support.files import context, cut_small
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.csv", "a.json.gz", "a.tsv.zst", "a.parquet", "a #1?.xlsx"])
 def test_round_trip(s3, tmp_path, name):
     data = [{"id": f"row {index}"} for index in range(20)]
     where = {"path": s3.url(f"out/{name}"), "conn_id": s3.conn_id}
-    assert WriteFile(data=data, **where).run(site(tmp_path)) == {"path": where["path"], "count": 20}
+    assert WriteFile(data=data, **where).run(context(tmp_path)) == {"path": where["path"], "count": 20}
     with cut_small(32, 100):
-        assert ReadFile(**where).run(site(tmp_path)).output == data
+        assert ReadFile(**where).run(context(tmp_path)).output == data
     assert s3.listing() == [f"out/{name}"]
 
 
@@ -25,22 +25,22 @@ def test_globs(s3, tmp_path):
     for key in ("in/b.jsonl", "in/a.jsonl", "in/.hidden.jsonl", "in/deep/c.jsonl"):
         s3.put(key, f'"{key}"\n'.encode())
     where = {"path": s3.url("in/*.jsonl"), "conn_id": s3.conn_id}
-    listed = ListFiles(**where).run(site(tmp_path))
+    listed = ListFiles(**where).run(context(tmp_path))
     assert [(file["path"], file["size"]) for file in listed] == [(s3.url("in/a.jsonl"), 13), (s3.url("in/b.jsonl"), 13)]
     assert listed[0]["modified"].endswith("+00:00")
-    assert ReadFile(**where).run(site(tmp_path)).output == ["in/a.jsonl", "in/b.jsonl"]
+    assert ReadFile(**where).run(context(tmp_path)).output == ["in/a.jsonl", "in/b.jsonl"]
     with pytest.raises(FileError, match="No file matches"):
-        ReadFile(path=s3.url("none/*.csv"), conn_id=s3.conn_id).survey(site(tmp_path))
+        ReadFile(path=s3.url("none/*.csv"), conn_id=s3.conn_id).survey(context(tmp_path))
 
 
 def test_a_replaced_object_is_noticed(s3, tmp_path):
     s3.put("a.jsonl", b"1\n")
     source = ReadFile(path=s3.url("a.jsonl"), conn_id=s3.conn_id)
-    [piece] = source.survey(site(tmp_path))
+    [piece] = source.survey(context(tmp_path))
     s3.put("a.jsonl", b"2\n")
-    assert source.was_rewritten([piece], site(tmp_path))
+    assert source.was_rewritten([piece], context(tmp_path))
     with pytest.raises(SourceChangedError):
-        list(source.read(piece, site(tmp_path)))
+        list(source.read(piece, context(tmp_path)))
 
 
 @pytest.mark.parametrize("size", [10, 17 * MB])

@@ -5,10 +5,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from airflow_batch.components.read_file import ReadFile
+from airflow_batch.components.builtin.read_file import ReadFile
 from airflow_batch.formats.files import FileError
 from airflow_batch.formats.records import UnwritableError
-from tests.support.files import cut_small, read, records, site, write
+from tests.support.files import context, cut_small, read, records, write
 
 
 def test_values_become_json(tmp_path):
@@ -29,7 +29,7 @@ def test_row_groups_are_pieces_and_a_nan_keeps_its_row_number(tmp_path):
     values = [float("nan") if index == 70 else index for index in range(100)]
     pq.write_table(pa.table({"Value": values}), tmp_path / "a.parquet", row_group_size=10)
     with cut_small(64, 1):
-        assert len(ReadFile(path="a.parquet").survey(site(tmp_path))) == 10
+        assert len(ReadFile(path="a.parquet").survey(context(tmp_path))) == 10
         found, [failure] = read(tmp_path / "a.parquet", columns={"value": "number"})
     assert found == [{"value": index} for index in range(100) if index != 70]
     assert (failure["index"], failure["line"]) == (70, 71)

@@ -209,7 +209,7 @@ def test_data_defaults_to_what_is_current():
         bare("1st"), bare("b", depends_on=["1st"]), bare("c", depends_on=["1st", "b"]),
         loop("l", "d", "e"), bare("d"), bare("e", bulk=BULK),
     )  # fmt: skip
-    stages = [member for each in pipeline.stages.values() for member in each.family() if not member.is_loop]
+    stages = [member for each in pipeline.stages.values() for member in each.family() if not member.loop_stages]
     assert [path for each in stages for path in references(each.trees["data"])] == [
         ("input",),
         ("stages", "1st", "output"),

@@ -3,23 +3,34 @@
 import asyncio
 from pathlib import Path
 
-from airflow_batch.components.base import Placement, Site
-from airflow_batch.components.http_request import HttpRequest
+from airflow_batch.components.base import Placement, StageContext
+from airflow_batch.components.builtin.http_request import HttpRequest
+from airflow_batch.retries import pause_before_retry
+from airflow_batch.values import decode_lines
+
+
+def default_retry(error, attempts):
+    return pause_before_retry(None, error, attempts)
 
 
 class Collected(list):
-    def finish(self):
+    def add_lines(self, lines, count):
+        self.extend(decode_lines(lines))
+
+    def finish(self, columns=None):
         return list(self)
 
 
-def bind(component, config, *, bulk=False, new_list=Collected, **site):
+def bind(component, config, *, bulk=False, new_list=Collected, **context):
     placement = Placement(in_loop=True, bulk=bulk)
-    return component.bind(Site("stage", Path(), placement, config, {}, None, new_list, constants=config, **site))
+    return component.bind(
+        StageContext("stage", Path(), placement, config, {}, None, new_list, constants=config, **context)
+    )
 
 
-def requests(configs, *, together=False, **site):
+def requests(configs, *, together=False, **context):
     """The output, or the error, of each call of one `http_request` stage."""
-    call = bind(HttpRequest, configs[0], **site)
+    call = bind(HttpRequest, configs[0], **context)
 
     async def task():
         await call.handler.prepare()

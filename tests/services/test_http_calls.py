@@ -9,8 +9,7 @@ import pytest
 
 from airflow_batch.errors import LimitError
 from airflow_batch.services.http import errors
-from airflow_batch.services.http.errors import default_retry
-from tests.services.direct import request, requests
+from tests.services.direct import default_retry, request, requests
 from tests.support.http_server import HttpServer, hang_up, reply
 
 

@@ -11,7 +11,7 @@ from airflow_batch.connections import ConnectionSetupError
 from airflow_batch.services.http import errors
 from airflow_batch.services.http.endpoint import Endpoint
 from airflow_batch.services.secrets import Secrets
-from tests.services.direct import request, requests
+from tests.services.direct import default_retry, request, requests
 from tests.support.http_server import OAuth, reply
 
 SECRET = 'pa/ss+"word"=17'
@@ -165,7 +165,7 @@ def test_an_outage_of_the_token_endpoint_is_retried_even_for_a_post(server, else
     extra = {"token_url": f"{elsewhere.url}/token", "client_auth": "body", "scope": ["read", "write"]}
     conn_id = connect(server.connection(login="me", password=SECRET, extra=extra))
     error, output = requests([{"conn_id": conn_id, "body": 1}] * 2)
-    assert (errors.default_retry(error, 1), output["status_code"]) == (1, 200)
+    assert (default_retry(error, 1), output["status_code"]) == (1, 200)
     fields = {"grant_type": "client_credentials", "client_id": "me", "client_secret": SECRET, "scope": "read write"}
     assert dict(parse_qsl(elsewhere.seen[0].body.decode())) == fields
     assert server.seen[0].headers["Authorization"] == "Bearer the-new-token"

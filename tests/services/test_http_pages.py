@@ -1,7 +1,7 @@
 import pytest
 
 from airflow_batch.services.http import errors, pages
-from tests.services.direct import request, requests
+from tests.services.direct import default_retry, request, requests
 from tests.support.http_server import reply
 
 PAGINATE = {"items": lambda page: page["body"].get("items"), "next": lambda page: page["body"].get("next")}
@@ -37,7 +37,7 @@ def test_a_later_page_is_retried_alone_and_paced(server):
 def test_a_later_page_that_keeps_failing_does_not_start_over(server):
     server.script("/", {"items": [1], "next": "?p=2"}, BUSY)
     [error] = requests([{"url": server.url, "paginate": PAGINATE}])
-    assert (len(server.seen), errors.default_retry(error, 1)) == (4, None)
+    assert (len(server.seen), default_retry(error, 1)) == (4, None)
 
 
 @pytest.mark.parametrize(

@@ -11,10 +11,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from airflow_batch.components.base import UNCHANGED
-from airflow_batch.components.sql import Sql
+from airflow_batch.components.builtin.sql import Sql
 from airflow_batch.services.sql import errors
 from airflow_batch.services.sql.statement import Statement
-from tests.services.direct import Collected, bind
+from tests.services.direct import Collected, bind, default_retry
 from tests.support.postgres import Postgres
 
 INSERT = "INSERT INTO t (id, name) VALUES (:id, :name)"
@@ -31,10 +31,10 @@ class Db:
     def __init__(self):
         self.calls = []
 
-    def stage(self, query, **site):
+    def stage(self, query, **context):
         """A function of `params`, or with `bulk` of a list of them."""
         config = {"conn_id": "test", "query": query}
-        self.calls.append(call := bind(Sql, config, **site))
+        self.calls.append(call := bind(Sql, config, **context))
         if call.per_record:
             return lambda group: call.function([{**config, "params": params} for params in group])
         return lambda **params: call.function({**config, "params": params})
@@ -238,4 +238,4 @@ def test_the_loser_of_a_deadlock_is_tried_again(db, postgres, connect):
         calls = [pool.submit(lock, group) for group in (people(1, 2), people(2, 1))]
     [error] = filter(None, (call.exception() for call in calls))
     assert isinstance(error, errors.SqlConflictError)
-    assert [db.calls[-1].retry(error, attempts) is None for attempts in (1, 5)] == [False, True]
+    assert [default_retry(error, attempts) is None for attempts in (1, 5)] == [False, True]

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from airflow_batch.engine.local import LocalRunner, redriven
-from airflow_batch.engine.state.pins import StoredRun
+from airflow_batch.engine.runners.local import LocalRunner, redriven
+from airflow_batch.engine.state.manifest import StoredRun
 from airflow_batch.engine.state.watermarks import read_watermark
 from airflow_batch.engine.status import stage_status
 from airflow_batch.pipeline import load_pipeline

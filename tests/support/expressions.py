@@ -10,8 +10,8 @@ from airflow_batch.values import LazyList
 class Blocks(LazyList):
     """A stored list that counts its passes. It can be held only if that is allowed."""
 
-    def __init__(self, items, sizes=(2,), *, holdable=True, taps=None):
-        self.items, self.sizes, self.holdable, self.taps = items, sizes, holdable, taps or {}
+    def __init__(self, items, sizes=(2,), *, holdable=True, pushdowns=None):
+        self.items, self.sizes, self.holdable, self.pushdowns = items, sizes, holdable, pushdowns or {}
         self.passes = 0
 
     def blocks(self):
@@ -31,7 +31,7 @@ class Blocks(LazyList):
         return super().held(holder, alternative)
 
     def precomputed(self, key):
-        return self.taps.get(key)
+        return self.pushdowns.get(key)
 
 
 def exact(value):

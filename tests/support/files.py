@@ -5,21 +5,16 @@ from dataclasses import replace
 from types import SimpleNamespace
 from unittest.mock import patch
 
-from airflow_batch.components.base import ListWriter
-from airflow_batch.components.read_file import ReadFile
-from airflow_batch.components.write_file import WriteFile
+from airflow_batch.components.builtin.read_file import ReadFile
+from airflow_batch.components.builtin.write_file import WriteFile
+from airflow_batch.engine.calls.lists import PlainList
 from airflow_batch.formats import text
 from airflow_batch.settings import settings
 from airflow_batch.values import decode, decode_lines, encode
 
 
-class _List(list, ListWriter):
-    def finish(self):
-        return list(self)
-
-
-def site(folder):
-    return SimpleNamespace(folder=folder, stage_id="stage", new_list=_List)
+def context(folder):
+    return SimpleNamespace(folder=folder, stage_id="stage", new_list=PlainList)
 
 
 def read(path, content=None, **config):
@@ -27,8 +22,8 @@ def read(path, content=None, **config):
     if content is not None:
         path.write_bytes(content.encode() if isinstance(content, str) else content)
     source, records, failures = ReadFile.parse({"path": str(path), **config}), [], []
-    for piece in source.survey(site(path.parent)):
-        for chunk in source.read(replace(piece, where=decode(encode(piece.where))), site(path.parent)):
+    for piece in source.survey(context(path.parent)):
+        for chunk in source.read(replace(piece, where=decode(encode(piece.where))), context(path.parent)):
             values = decode_lines(chunk.lines)
             assert len(values) == chunk.count == chunk.lines.count(b"\n")
             failures += chunk.failures_from(len(records) + len(failures), "stage")
@@ -43,7 +38,7 @@ def records(path, content=None, **config):
 
 
 def write(path, data, **config):
-    return WriteFile.parse({"path": str(path), "data": data, **config}).run(site(path.parent))
+    return WriteFile.parse({"path": str(path), "data": data, **config}).run(context(path.parent))
 
 
 @contextmanager

@@ -8,8 +8,8 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
-from airflow_batch.engine.local import LocalRunner, open_run, redriven
-from airflow_batch.engine.state.pins import StoredRun
+from airflow_batch.engine.runners.local import LocalRunner, open_run, redriven
+from airflow_batch.engine.state.manifest import StoredRun
 from airflow_batch.lists.streaming import json_pieces
 from airflow_batch.pipeline import load_pipeline
 from airflow_batch.store import open_store

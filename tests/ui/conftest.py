@@ -6,6 +6,7 @@ import pytest
 from fastapi import FastAPI, HTTPException, Request
 from fastapi.testclient import TestClient
 
+from airflow_batch.engine.stages.base import runner_class
 from airflow_batch.errors import BatchError
 from airflow_batch.settings import settings
 from airflow_batch.store import open_store
@@ -29,8 +30,8 @@ class StandIn:
         pipeline = {"stages": stages, **keys}
         self.tasks = {"start": ["StartOperator", "success"], "result": ["ResultOperator", "success"]}
         for stage in lay_out(pipeline, self.folder).stages.values():
-            self.tasks[stage.id] = ["CollectOperator" if stage.is_ranged else "StageOperator", "success"]
-            if stage.is_ranged:
+            self.tasks[stage.id] = ["CollectOperator" if runner_class(stage).is_ranged else "StageOperator", "success"]
+            if runner_class(stage).is_ranged:
                 self.tasks[f"{stage.id}.split"] = ["SplitOperator", "success"]
         with suppress(BatchError):
             run(pipeline, self.folder, input, files, workers, store=open_store(create=True))

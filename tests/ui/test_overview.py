@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from airflow_batch.engine.retention import remove
 from airflow_batch.engine.state.outcomes import Attempt
+from airflow_batch.engine.state.retention import remove
 from airflow_batch.engine.status import stage_status
 from airflow_batch.store.local import LocalStore
 from tests.support.running import loop, stage, stored_run
@@ -129,8 +129,8 @@ def test_the_start_is_cleared_only_if_no_work_would_be_dropped(tab, tmp_path):
 def test_a_hand_written_loop_is_found_by_its_tasks(tab, tmp_path):
     tab.run(loop(INVERT, id="group__each", max_failed_records=-1), ITEMS)
     run = stored_run(tmp_path)
-    run.pin.path, run.pin.stages = None, {}
-    run.store.save(f"{run.home}/pin.json", run.pin)
+    run.manifest.path, run.manifest.stages = None, {}
+    run.store.save(f"{run.home}/pin.json", run.manifest)
     tab.tasks = {
         "batch_start": ["StartOperator", "success"],
         "group.each.split": ["SplitOperator", "success"],

@@ -91,7 +91,7 @@ def test_failures_and_the_current_item_while_the_loop_runs(tab, tmp_path, monkey
 
 
 def test_a_readers_failures_are_numbered_over_all_its_ranges(tab, monkeypatch):
-    monkeypatch.setattr("airflow_batch.engine.ranges.reading.BYTES_WORTH_A_TASK", 1)
+    monkeypatch.setattr("airflow_batch.engine.stages.source.BYTES_WORTH_A_TASK", 1)
     reader = stage("rows", "read_file", {"path": "*.jsonl", "max_failed_records": -1})
     tab.run([reader], files={"a.jsonl": "1\n2\n{\n", "b.jsonl": "3\n[\n4\n"}, workers=2)
     assert indices(tab.get("stages/rows/failures")) == [2, 4]

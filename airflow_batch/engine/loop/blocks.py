@@ -3,10 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from msgspec import Struct
-
-# One byte per record, in memory and in the work store.
-PENDING, SUCCEEDED, FAILED, FILTERED, UNPROCESSED = b"\0sfxu"
+from airflow_batch.stats import FAILED, PENDING, SUCCEEDED
 
 Errors = Sequence[dict[str, str]]
 """`record.errors`."""
@@ -14,41 +11,8 @@ Before = dict[int, Any]
 """The variables that a record may have set, by their place, with the values that it found in them."""
 
 
-class Counts(Struct, frozen=True):
-    succeeded: int = 0
-    failed: int = 0
-    filtered: int = 0
-
-    @classmethod
-    def of(cls, marks: bytes | bytearray) -> "Counts":
-        return cls(marks.count(SUCCEEDED), marks.count(FAILED), marks.count(FILTERED))
-
-    def __add__(self, other: "Counts") -> "Counts":
-        return Counts(self.succeeded + other.succeeded, self.failed + other.failed, self.filtered + other.filtered)
-
-    def __sub__(self, other: "Counts") -> "Counts":
-        return Counts(self.succeeded - other.succeeded, self.failed - other.failed, self.filtered - other.filtered)
-
-    def __str__(self) -> str:
-        return f"{self.succeeded:,} succeeded, {self.failed:,} failed, {self.filtered:,} filtered"
-
-    @property
-    def done(self) -> int:
-        return self.succeeded + self.failed + self.filtered
-
-    def stats(self, total: int, elapsed: float) -> dict[str, Any]:
-        return {
-            "total": total,
-            "succeeded": self.succeeded,
-            "failed": self.failed,
-            "filtered": self.filtered,
-            "unprocessed": total - self.done,
-            "elapsed_seconds": round(elapsed, 3),
-        }
-
-
-class Block:
-    """Consecutive records. Lanes share its `cursor`, and each writes a record's outcome at the record's position."""
+class RecordBlock:
+    """Consecutive records. Workers share its `cursor`, and each writes a record's outcome at the record's position."""
 
     def __init__(self, start: int, items: list[Any]) -> None:
         self.start, self.items = start, items
@@ -71,9 +35,9 @@ class Block:
         self.saved = self.settled = bytes(self.marks)
         self.cursor = iter([pair for pair, mark in zip(enumerate(self.items), self.marks, strict=True) if not mark])
 
-    def part(self, first: int, last: int) -> "Block":
+    def part(self, first: int, last: int) -> "RecordBlock":
         """Some of a block that has not been begun."""
-        part = Block(self.start + first, self.items[first:last])
+        part = RecordBlock(self.start + first, self.items[first:last])
         part.seeds = self.seeds and self.seeds[first:last]
         if self.settled:
             part.marks, part.results = self.marks[first:last], self.results[first:last]
@@ -109,12 +73,12 @@ class Record:
 
     __slots__ = ("argument", "before", "block", "carried", "errors", "joins", "output", "position", "size", "value")
 
-    def __init__(self, block: Block, position: int, value: Any, carried: tuple[Any, ...], before: Before) -> None:
+    def __init__(self, block: RecordBlock, position: int, value: Any, carried: tuple[Any, ...], before: Before) -> None:
         self.block, self.position, self.value, self.carried = block, position, value, carried
         self.before = before
         self.errors: Errors = ()
         self.joins = False
-        """False for a record that the stage passes over, and that waits only to keep its place in the order."""
+        """False for a record that the stage skips, and that waits only to keep its place in the order."""
         self.size = 0
         self.argument: Any = None
         self.output: Any = None

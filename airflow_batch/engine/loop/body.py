@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
-from airflow_batch.components.base import Assign, Call, Compute, Gate, Step
-from airflow_batch.engine.loop.scope import Scope
-from airflow_batch.engine.loop.workshop import Workshop
+from airflow_batch.components.base import Assign, Call, Compute, Gate, Operation
+from airflow_batch.engine.calls.runtime import Runtime
+from airflow_batch.engine.scope import Scope
 from airflow_batch.errors import BatchError
 from airflow_batch.expressions import (
     Tree,
@@ -34,7 +34,7 @@ class Nested:
 @dataclass(frozen=True)
 class BoundStage:
     stage: Stage
-    step: Step | Nested
+    operation: Operation | Nested
     when: Tree | None
     locals: dict[str, str]
     """The local that holds each member of `stages.ID`."""
@@ -43,16 +43,16 @@ class BoundStage:
     on_complete: list["BoundStage"] = field(default_factory=list)
 
     def reads(self) -> set[str]:
-        step = self.step
-        trees = [_tree_of(step), self.when, self.bulk_results, self.bulk_error]
+        operation = self.operation
+        trees = [_tree_of(operation), self.when, self.bulk_results, self.bulk_error]
         names = {name for tree in trees if tree is not None for name in variables_in(tree)}
         return names.union(
-            step.body.outer if isinstance(step, Nested) else (), *map(BoundStage.reads, self.on_complete)
+            operation.body.outer if isinstance(operation, Nested) else (), *map(BoundStage.reads, self.on_complete)
         )
 
 
-def _tree_of(step: Step | Nested) -> Tree:
-    match step:
+def _tree_of(operation: Operation | Nested) -> Tree:
+    match operation:
         case Compute(tree) | Gate(tree) | Assign(_, tree) | Call(_, tree) | Nested(tree):
             return tree
 
@@ -60,8 +60,8 @@ def _tree_of(step: Step | Nested) -> Tree:
 class Body:
     """Local names end in the loop's depth, so an inner loop can take over those of outer ones unchanged."""
 
-    def __init__(self, loop: Stage, scope: Scope, workshop: Workshop, width: int, parent: "Body | None" = None) -> None:
-        self.loop, self.workshop = loop, workshop
+    def __init__(self, loop: Stage, scope: Scope, runtime: Runtime, width: int, parent: "Body | None" = None) -> None:
+        self.loop, self.runtime = loop, runtime
         self.depth: int = parent.depth + 1 if parent else 0
         depth = self.depth
         self.item, self.index, self.value, self.errors, self.key = (
@@ -85,15 +85,15 @@ class Body:
         outer = self.reads - self.own
         self.outer = sorted(outer | {f"key{depth - 1}"} if depth and self.key in self.reads else outer)
         """The locals of enclosing loops that this one needs."""
-        self.waits = any(isinstance(each.step, Call) or each.stage.calls_per_second for each in self.family())
+        self.waits = any(isinstance(each.operation, Call) or each.stage.calls_per_second for each in self.family())
         self.width = width if self.waits else 1
         """How many records are in flight at once."""
 
     def family(self) -> Iterator[BoundStage]:
         for stage in self.stages:
             yield stage
-            if isinstance(stage.step, Nested):
-                yield from stage.step.body.family()
+            if isinstance(stage.operation, Nested):
+                yield from stage.operation.body.family()
             yield from stage.on_complete
 
     def _bind(self, stage: Stage) -> BoundStage | None:
@@ -105,8 +105,10 @@ class Body:
             self._scope = scope.with_stages({stage.id: never} | {each.id: never for each in stage.on_complete})
             return None
 
-        step = (
-            self._nested(stage) if stage.is_loop else _bound(self.workshop.bind(stage, scope, self._concurrency), scope)
+        operation = (
+            self._nested(stage)
+            if stage.loop_stages
+            else _bound(self.runtime.bind(stage, scope, concurrency=self._concurrency), scope)
         )
         names = {member: f"{member}{self.depth}_{len(scope.stages)}_" for member in stage.reports}
         self.own.update(names.values())
@@ -115,18 +117,18 @@ class Body:
             None if tree is None else scope.bind(quote(tree)) for tree in (stage.bulk_results, stage.bulk_error)
         )
         followers = [bound for each in stage.on_complete if (bound := self._bind(each))]
-        return BoundStage(stage, step, when, names, results, error, followers)
+        return BoundStage(stage, operation, when, names, results, error, followers)
 
     def _nested(self, stage: Stage) -> Nested:
-        # Under a parallel loop, that loop's lanes already use up the calls that may be in flight.
+        # Under a parallel loop, that loop's workers already use up the calls that may be in flight.
         spreads = stage.written("parallel") and not self._within_parallel
         width = stage.written("max_parallel") if spreads else 1
-        body = Body(stage, self._scope, self.workshop, width, self)
+        body = Body(stage, self._scope, self.runtime, width, self)
         return Nested(self._scope.bind(stage.argument), body)
 
 
-def _bound(step: Step, scope: Scope) -> Step:
-    match step:
+def _bound(operation: Operation, scope: Scope) -> Operation:
+    match operation:
         case Compute(tree):
             return Compute(scope.bind(tree))
         case Gate(condition):
@@ -134,7 +136,7 @@ def _bound(step: Step, scope: Scope) -> Step:
         case Assign(name, value):
             return Assign(name, scope.bind(value))
         case Call(_, argument):
-            return replace(step, argument=scope.bind(argument))
+            return replace(operation, argument=scope.bind(argument))
 
 
 def _surely_false(condition: Tree) -> bool:

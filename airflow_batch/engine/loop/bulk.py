@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from airflow_batch.components.base import UNCHANGED, Report
+from airflow_batch.engine.calls.caller import Caller
 from airflow_batch.engine.loop.blocks import Record
-from airflow_batch.engine.loop.calls import TASK_ERRORS, Caller
-from airflow_batch.errors import BatchError, LimitError
+from airflow_batch.errors import TASK_ERRORS, TRANSIENT_ERRORS, BatchError, LimitError
 from airflow_batch.expressions import is_true
 from airflow_batch.pipeline.model import Stage
 from airflow_batch.values import LazyList, encode, kind_of, preview, to_text
@@ -38,7 +38,6 @@ class BulkStage:
     ) -> None:
         bulk = stage.spec.bulk
         assert bulk is not None
-        assert stage.component is not None
         self.size, self.max_bytes = bulk.size, bulk.max_bytes
         self._id, self._caller, self._argument, self._results, self._error = stage.id, caller, argument, results, error
         self._isolates = stage.component.isolates if bulk.isolate is None else bulk.isolate
@@ -67,7 +66,7 @@ class BulkStage:
             raise
         except Exception as error:
             # After a call that worked, or one whose fate is unknown, calling again could repeat its effects.
-            if self._isolates and len(records) > 1 and not called and not isinstance(error, _OUTAGES):
+            if self._isolates and len(records) > 1 and not called and not isinstance(error, TRANSIENT_ERRORS):
                 await self.run(records[: len(records) // 2], outer, fail)
                 await self.run(records[len(records) // 2 :], outer, fail)
             else:
@@ -92,9 +91,6 @@ class BulkStage:
         await self._caller.succeeded(record.value, result)
         if self._results:
             record.value = result
-
-
-_OUTAGES = (ConnectionError, TimeoutError)
 
 
 def _rejection(message: Any, result: Any) -> str:
@@ -153,6 +149,6 @@ class Groups:
         while True:
             try:
                 record = self.passed.popleft()
-            except IndexError:  # Other lanes take from it too.
+            except IndexError:  # Other workers take from it too.
                 return
             yield record

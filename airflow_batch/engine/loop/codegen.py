@@ -1,9 +1,9 @@
 """Writes a loop's stages as Python, so that a record passes through all of them in one function.
 
-Bulk stages cut the stages into legs. The first leg takes records from a block, and each further one from the bulk
-stage before it. For one `json_transform`, the only leg is in essence:
+Bulk stages cut the stages into sections. The first section takes records from a block, and each further one from the
+bulk stage before it. For one `json_transform`, the only section is in essence:
 
-    async def leg(loop, block):
+    async def section(loop, block):
         for position, item in block.cursor:
             try:
                 value = {**item, "total": ...}
@@ -19,29 +19,30 @@ from dataclasses import dataclass
 from typing import Any
 
 from airflow_batch.components.base import UNCHANGED, Assign, Call, Compute, Gate
-from airflow_batch.engine.loop.blocks import FILTERED, SUCCEEDED, Record
+from airflow_batch.engine.calls.executors import ThreadExecutor
+from airflow_batch.engine.loop.blocks import Record
 from airflow_batch.engine.loop.body import RECORDS, Body, BoundStage, Nested
 from airflow_batch.engine.loop.bulk import BulkStage, OverGroup
-from airflow_batch.engine.loop.lanes import ThreadLanes
 from airflow_batch.expressions import Program, Tree
+from airflow_batch.stats import FILTERED, SUCCEEDED
 
-Leg = Callable[[Any, Any], Awaitable[None]]
+Section = Callable[[Any, Any], Awaitable[None]]
 NestedRunner = Callable[[Body], Callable[..., Awaitable[Any]]]
 
 
 @dataclass(frozen=True)
-class Route:
-    """A body, ready to run: `legs[0]`, `bulks[0]`, `legs[1]` and so on."""
+class CompiledLoop:
+    """A body, ready to run: `sections[0]`, `bulks[0]`, `sections[1]` and so on."""
 
     body: Body
-    legs: list[Leg]
+    sections: list[Section]
     bulks: list[BulkStage]
     sets_variables_ahead: bool
     """Whether a variable is set before a bulk stage, where the record can still fail after later ones have run."""
 
 
-def compile_route(body: Body, nested_runner: NestedRunner) -> Route:
-    legs: list[Leg] = []
+def compile_body(body: Body, nested_runner: NestedRunner) -> CompiledLoop:
+    sections: list[Section] = []
     bulks: list[BulkStage] = []
     earlier: list[BoundStage] = []
     stages: list[BoundStage] = []
@@ -50,11 +51,11 @@ def compile_route(body: Body, nested_runner: NestedRunner) -> Route:
             stages.append(stage)
             continue
         bulk = _bulk_stage(body, stage) if stage else None
-        legs.append(_LegWriter(body, earlier, stages, nested_runner).write(stage, bulk, len(bulks)))
+        sections.append(_SectionWriter(body, earlier, stages, nested_runner).write(stage, bulk, len(bulks)))
         if stage and bulk:
             bulks.append(bulk)
             earlier, stages = [*earlier, *stages, stage], []
-    return Route(body, legs, bulks, bool(_assigned(earlier)))
+    return CompiledLoop(body, sections, bulks, bool(_assigned(earlier)))
 
 
 def _bulk_stage(body: Body, bound: BoundStage) -> BulkStage:
@@ -68,14 +69,14 @@ def _bulk_stage(body: Body, bound: BoundStage) -> BulkStage:
         return program.build("over_group")
 
     argument: OverGroup | None
-    if isinstance(call := bound.step, Compute):
+    if isinstance(call := bound.operation, Compute):
         compute = over_group(call.tree)
-        call = Call(lambda group: body.workshop.evaluated(compute(*group)), call.tree)
+        call = Call(lambda group: body.runtime.lists.evaluated(compute(*group)), call.tree)
         argument = lambda *group: group  # noqa: E731
     else:
         assert isinstance(call, Call)
         argument = None if call.per_record else over_group(call.argument)
-    caller = body.workshop.caller(bound.stage, call)
+    caller = body.runtime.caller(bound.stage, call)
     return BulkStage(bound.stage, caller, argument, over_group(bound.bulk_results), over_group(bound.bulk_error))
 
 
@@ -84,10 +85,15 @@ def _tuple(names: Sequence[str]) -> str:
 
 
 def _assigned(stages: Sequence[BoundStage]) -> set[str]:
-    return {each.step.name for stage in stages for each in [stage, *stage.on_complete] if isinstance(each.step, Assign)}
+    return {
+        each.operation.name
+        for stage in stages
+        for each in [stage, *stage.on_complete]
+        if isinstance(each.operation, Assign)
+    }
 
 
-class _LegWriter:
+class _SectionWriter:
     def __init__(self, body: Body, earlier: list[BoundStage], stages: list[BoundStage], nested: NestedRunner) -> None:
         self._body, self._earlier, self._stages, self._nested_runner = body, earlier, stages, nested
         self._program = Program()
@@ -95,9 +101,9 @@ class _LegWriter:
         self._may_have_failed = bool(earlier)
         self._has_bulk = any(stage.stage.spec.bulk for stage in body.stages)
 
-    def write(self, ahead: BoundStage | None, bulk: BulkStage | None, number: int) -> Leg:
+    def write(self, ahead: BoundStage | None, bulk: BulkStage | None, number: int) -> Section:
         body = self._body
-        with self._block("async def leg(loop, source):"):
+        with self._block("async def section(loop, source):"):
             self._line(f"{_tuple(body.outer)} = loop.outer")
             with self._each_waiting_record() if self._earlier else self._each_new_record():
                 self._load_variables()
@@ -108,8 +114,8 @@ class _LegWriter:
                     self._join_group(ahead, bulk, number)
                 else:
                     self._finish(SUCCEEDED)
-        leg: Leg = self._program.build("leg")
-        return leg
+        section: Section = self._program.build("section")
+        return section
 
     @contextmanager
     def _each_new_record(self) -> Iterator[None]:
@@ -148,7 +154,7 @@ class _LegWriter:
         return sorted((body.reads & body.own) - {body.value, body.errors, RECORDS})
 
     def _load_variables(self) -> None:
-        # A variable that only earlier legs set keeps this record's value, though later records have run ahead.
+        # A variable that only earlier sections set keeps this record's value, though later records have run ahead.
         carried = _assigned(self._earlier) - _assigned(self._stages)
         if self._has_bulk:
             assigned = [n for n, name in enumerate(self._body.variables) if name in _assigned(self._stages)]
@@ -191,8 +197,8 @@ class _LegWriter:
             f"record = {self._constant(Record)}(block, position, {body.value}, {_tuple(self._carried())}, before)"
         )
         with self._for_accepted(ahead):
-            if isinstance(ahead.step, Call) and ahead.step.per_record:
-                self._line(f"record.argument = {self._program.value(ahead.step.argument)}")
+            if isinstance(ahead.operation, Call) and ahead.operation.per_record:
+                self._line(f"record.argument = {self._program.value(ahead.operation.argument)}")
             if bulk.max_bytes:
                 self._line(f"record.size = {self._constant(bulk.measure)}({body.value})")
             self._line("record.joins = True")
@@ -230,16 +236,16 @@ class _LegWriter:
         self._line(f"{errors} = loop.note({errors}, {stage_id}, {error}, block, position{before})")
 
     def _stage(self, bound: BoundStage, *, sets_value: bool = True) -> None:
-        body, program, step = self._body, self._program, bound.step
-        workshop = self._constant(body.workshop)
+        body, program, operation = self._body, self._program, bound.operation
+        runtime = self._constant(body.runtime)
         output = bound.locals["output"]
         targets = [body.value] if sets_value else []
         if output in body.reads:
             targets.append(output)
         assign = " = ".join(targets or ["result"])
-        if bound.stage.calls_per_second and not isinstance(step, Call):
-            self._line(f"await {workshop}.pace({self._constant(bound.stage)})")
-        match step:
+        if bound.stage.calls_per_second and not isinstance(operation, Call):
+            self._line(f"await {runtime}.pace({self._constant(bound.stage)})")
+        match operation:
             case Compute(tree):
                 self._line(f"{assign} = {self._evaluated(tree)}")
             case Gate(condition):
@@ -250,23 +256,28 @@ class _LegWriter:
             case Assign(name, tree):
                 self._line(f"{body.variables[name]} = {self._evaluated(tree)}")
             case Call():
-                self._call(bound, step, assign)
+                self._call(bound, operation, assign)
             case Nested():
-                self._nested(bound, step)
+                self._nested(bound, operation)
 
     def _evaluated(self, tree: Tree) -> str:
-        value, workshop = self._program.value(tree), self._body.workshop
-        if not workshop.may_have_long_lists:
+        value, runtime = self._program.value(tree), self._body.runtime
+        if not runtime.may_have_long_lists:
             return value
         self._line(f"result = {value}")
-        return f"{self._constant(workshop)}.evaluated(result) if {self._constant(workshop)}.has_long_lists else result"
+        lists = self._constant(runtime.lists)
+        return f"{lists}.evaluated(result) if {lists}.has_long_lists else result"
 
     def _call(self, bound: BoundStage, call: Call, assign: str) -> None:
-        workshop = self._body.workshop
-        caller = workshop.caller(bound.stage, call)
+        runtime = self._body.runtime
+        caller = runtime.caller(bound.stage, call)
         argument = self._program.value(call.argument)
-        if caller.adds_nothing and isinstance(workshop.lanes, ThreadLanes):
-            self._line(f"result = {self._constant(call.function)}({argument})")
+        if caller.adds_nothing and isinstance(runtime.executor, ThreadExecutor):
+            self._line(f"argument = {argument}")
+            with self._block("try:"):
+                self._line(f"result = {self._constant(call.function)}(argument)")
+            with self._block("except Exception as error:"):
+                self._line(f"result = await {self._constant(caller)}.after_error(error, argument)")
         else:
             self._line(f"result = await {self._constant(caller)}({argument}, {self._body.value})")
         if len(bound.locals) > 1:
@@ -277,10 +288,10 @@ class _LegWriter:
             with self._block(f"if result is not {self._constant(UNCHANGED)}:"):
                 self._line(f"{assign} = result")
 
-    def _nested(self, bound: BoundStage, step: Nested) -> None:
-        runner = self._constant(self._nested_runner(step.body))
-        config = self._program.value(step.config)
-        self._line(f"result, failure = await {runner}({config}, {_tuple(step.body.outer)})")
+    def _nested(self, bound: BoundStage, operation: Nested) -> None:
+        runner = self._constant(self._nested_runner(operation.body))
+        config = self._program.value(operation.config)
+        self._line(f"result, failure = await {runner}({config}, {_tuple(operation.body.outer)})")
         self._unpack_report(bound)
         with self._block("if failure:"):
             self._note(bound, "failure")
@@ -297,4 +308,4 @@ class _LegWriter:
 
     def _count_tolerated_failures(self) -> None:
         with self._block("if result.stats and result.stats.get('failed'):"):
-            self._line(f"{self._constant(self._body.workshop)}.inner_failures += 1")
+            self._line(f"{self._constant(self._body.runtime)}.inner_failures += 1")

@@ -5,28 +5,31 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from airflow_batch.components.base import ListWriter, Report, parse_config
-from airflow_batch.engine.loop.blocks import Block, Counts
+from airflow_batch.components.builtin.foreach import ForEach
+from airflow_batch.engine.calls.lists import PlainList
+from airflow_batch.engine.error_groups import grouped, merged
+from airflow_batch.engine.loop.blocks import RecordBlock
 from airflow_batch.engine.loop.body import Body
-from airflow_batch.engine.loop.codegen import Route, compile_route
-from airflow_batch.engine.loop.limits import FailureLimit, LoopFailedError, grouped, merged
+from airflow_batch.engine.loop.codegen import CompiledLoop, compile_body
+from airflow_batch.engine.loop.limits import FailureLimit, LoopFailedError
 from airflow_batch.engine.loop.record_loop import RecordLoop
-from airflow_batch.pipeline.spec import ForEach
+from airflow_batch.stats import Counts
 from airflow_batch.values import LazyList, blocks_of
 
 
-def route_of(body: Body) -> Route:
-    return compile_route(body, NestedLoop)
+def compile_loop(body: Body) -> CompiledLoop:
+    return compile_body(body, NestedLoop)
 
 
-def numbered(blocks: Iterable[list[Any]], start: int = 0) -> Iterator[Block]:
+def numbered(blocks: Iterable[list[Any]], start: int = 0) -> Iterator[RecordBlock]:
     for items in filter(None, blocks):
-        yield Block(start, items)
+        yield RecordBlock(start, items)
         start += len(items)
 
 
 class NestedLoop:
     def __init__(self, body: Body) -> None:
-        self._body, self._route = body, route_of(body)
+        self._body, self._compiled = body, compile_loop(body)
         outer_key = f"key{body.depth - 1}"
         self._outer_key = body.outer.index(outer_key) if outer_key in body.outer else None
 
@@ -35,10 +38,10 @@ class NestedLoop:
         config = parse_config(ForEach, values)
         total = len(config.items)
         limit = FailureLimit.of(config, total)
-        new_list = self._body.workshop.new_list if isinstance(config.items, LazyList) else PlainList
-        sink = _Gatherer(new_list() if config.collect_results else None, new_list())
+        new_list = self._body.runtime.lists.new_list if isinstance(config.items, LazyList) else PlainList
+        sink = _NestedOutcomes(new_list() if config.collect_results else None, new_list())
         loop = RecordLoop(
-            self._route,
+            self._compiled,
             sink,
             allowed_failures=limit.allowed,
             variables=config.variables,
@@ -49,32 +52,19 @@ class NestedLoop:
         failures = sink.failures.finish()
         stats = sink.counts.stats(total, time.monotonic() - started)
         report = Report(sink.output.finish() if sink.output else [], stats, failures, loop.named_variables())
-        return report, limit.verdict(stage_id, sink.counts, total, merged(grouped(failures))) if failures else None
+        return report, limit.error_for(stage_id, sink.counts, total, merged(grouped(failures))) if failures else None
 
 
-class PlainList:
-    """A `ListWriter` for what is in memory anyway."""
-
-    def __init__(self) -> None:
-        self._items: list[Any] = []
-
-    def extend(self, items: Iterable[Any]) -> None:
-        self._items.extend(items)
-
-    def finish(self) -> list[Any]:
-        return self._items
-
-
-class _Gatherer:
+class _NestedOutcomes:
     def __init__(self, output: ListWriter | None, failures: ListWriter) -> None:
         self.output, self.failures, self.counts = output, failures, Counts()
 
-    def take(self, block: Block, first: int, last: int) -> None:
+    def take(self, block: RecordBlock, first: int, last: int) -> None:
         self.counts += Counts.of(block.marks[first:last])
         if self.output:
             self.output.extend(block.successes(first, last))
         if block.errors:
             self.failures.extend(block.failures(first, last))
 
-    def saw(self, stage_id: str, error: Exception, block: Block, position: int) -> None:
+    def saw(self, stage_id: str, error: Exception, block: RecordBlock, position: int) -> None:
         """The outer record reports it, if the loop fails."""

@@ -3,7 +3,7 @@
     format.json
     watermarks/PIPELINE.json
     outputs/PIPELINE/RUN/                       run.output_dir, which is the user's and never cleaned
-    runs/PIPELINE/RUN/pin.json, end.json        what the run pinned, and how it ended
+    runs/PIPELINE/RUN/pin.json, end.json        its manifest, and how it ended
     runs/PIPELINE/RUN/NONCE/                    all its work; starting afresh takes a new nonce
         input-DIGEST.json, file-DIGEST.json, result/
         stages/STAGE/attempts/N/                started.json, then outcome.json and the lists that it wrote

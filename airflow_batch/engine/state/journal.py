@@ -10,12 +10,12 @@ from typing import Any
 
 from msgspec import Struct
 
-from airflow_batch.engine.loop.blocks import Counts
-from airflow_batch.engine.loop.limits import ErrorGroup, merged
+from airflow_batch.engine.error_groups import ErrorGroup, merged
 from airflow_batch.engine.state.plans import Plan
 from airflow_batch.engine.state.tries import next_name
 from airflow_batch.errors import StoreError
 from airflow_batch.lists.stored import Segment
+from airflow_batch.stats import Counts
 from airflow_batch.store import Store
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from airflow_batch.engine.loop.limits import ErrorGroup
+from airflow_batch.engine.error_groups import ErrorGroup
 from airflow_batch.engine.state.tries import next_name
 from airflow_batch.lists.packing import Packed, pack, unpack
 from airflow_batch.store import Store

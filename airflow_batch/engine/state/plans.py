@@ -1,11 +1,11 @@
-"""How a loop's or a reader's records are cut into ranges."""
+"""How a stage's records are cut into ranges. Each kind of ranged stage extends `Plan` with what it alone needs."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeVar, overload
 
-from msgspec import Struct
+import msgspec
+from msgspec import Struct, field
 
-from airflow_batch.components.source import Piece
 from airflow_batch.engine.state.tries import next_name
 from airflow_batch.lists.stored import Segment
 from airflow_batch.store import Store
@@ -14,7 +14,7 @@ from airflow_batch.store import Store
 class Range(Struct):
     start: int
     stop: int
-    """These count a loop's items, or a reader's pieces."""
+    """The bounds count whatever the stage cuts, such as a loop's items or a source's pieces."""
     label: str
 
 
@@ -24,29 +24,42 @@ class Plan(Struct, omit_defaults=True):
     created: float
     ranges: list[Range] = []
     generation: int = 0
-    """The last one in which it was found to hold."""
-    passed_over: bool = False
-    """The stage's `when` was false."""
-    pieces: list[Piece] | None = None
-    """A reader's."""
-    items: list[Segment] = []
-    items_were_given: bool = False
-    """By a hand-written DAG, so they cannot be worked out again."""
-    has_effects: bool = False
-    """Only then are its successes kept through a change."""
-    inherited: list[Segment] = []
-    """For each item, what became of the same item under earlier plans (see `history`)."""
-    variables: dict[str, Any] | None = None
-    """The variables as the inherited successes left them."""
-    inner_failures: int = 0
-    """Those that the inherited successes may have tolerated."""
-
-    @property
-    def total(self) -> int:
-        return sum(segment.count for segment in self.items)
+    """The last generation in which the plan was found to hold."""
+    skipped: bool = field(default=False, name="passed_over")
+    """Whether the stage's `when` was false."""
+    total: int | None = None
+    """The number of records. If only running the ranges can tell, this is None, and each numbers its own from 0."""
 
     def save(self, store: Store) -> None:
         store.save(f"{self.folder}/plan.json", self, durable=True)
+
+
+class LoopPlan(Plan, omit_defaults=True):
+    items: list[Segment] = []
+    items_were_given: bool = False
+    """Whether a hand-written DAG gave the items, so that they cannot be worked out again."""
+    has_effects: bool = False
+    """Only a loop with effects keeps its successes through an edit."""
+    inherited: list[Segment] = []
+    """For each item, what became of the same item under earlier plans (see `recovery.history`)."""
+    variables: dict[str, Any] | None = None
+    """The variables as the inherited successes left them."""
+    inner_failures: int = 0
+    """The failures of nested loops that the inherited successes may have tolerated."""
+
+    @property
+    def count(self) -> int:
+        return sum(segment.count for segment in self.items)
+
+
+class _Format1Plan(Struct):
+    """Format 1 stored no `total`. A plan without pieces was a loop's, whose items give it."""
+
+    pieces: msgspec.Raw = msgspec.Raw()
+    items: list[Segment] = []
+
+
+_Plan = TypeVar("_Plan", bound=Plan)
 
 
 def new_plan_folder(store: Store, stage_folder: str) -> str:
@@ -61,12 +74,19 @@ def sweep_plans(store: Store, plan: Plan) -> None:
             store.delete(f"{plans}/{name}")
 
 
-def plans_of(store: Store, stage_folder: str) -> Iterator[Plan]:
+def plans_of(store: Store, stage_folder: str, kind: type[_Plan]) -> Iterator[_Plan]:
     """The stage's plans, the one in force first."""
     for name in reversed(store.names(f"{stage_folder}/plans")):
-        if plan := store.load(f"{stage_folder}/plans/{name}/plan.json", Plan):
+        if (data := store.get(key := f"{stage_folder}/plans/{name}/plan.json")) is not None:
+            plan = store.parse(key, data, kind)
+            if plan.total is None and not (older := store.parse(key, data, _Format1Plan)).pieces and older.items:
+                plan.total = sum(segment.count for segment in older.items)
             yield plan
 
 
-def latest_plan(store: Store, stage_folder: str) -> Plan | None:
-    return next(plans_of(store, stage_folder), None)
+@overload
+def latest_plan(store: Store, stage_folder: str) -> Plan | None: ...
+@overload
+def latest_plan(store: Store, stage_folder: str, kind: type[_Plan]) -> _Plan | None: ...
+def latest_plan(store: Store, stage_folder: str, kind: type[Plan] = Plan) -> Plan | None:
+    return next(plans_of(store, stage_folder, kind), None)

@@ -8,10 +8,10 @@ from contextlib import contextmanager, suppress
 
 from msgspec import Struct
 
-from airflow_batch.engine.loop.blocks import Counts
-from airflow_batch.engine.loop.limits import ErrorGroup
+from airflow_batch.engine.error_groups import ErrorGroup
 from airflow_batch.engine.state.plans import Plan
 from airflow_batch.errors import StoreError
+from airflow_batch.stats import Counts
 from airflow_batch.store import Store
 
 log = logging.getLogger(__name__)
@@ -33,6 +33,23 @@ class Progress(Struct, omit_defaults=True):
     running: bool = False
     samples: list[tuple[float, int]] = []
     """The time and the records done, over this try. The last one is from now."""
+
+
+class CallProgress:
+    """How many records a stage that is one call, such as a load into a table, has done."""
+
+    def __init__(self, store: Store, attempt_folder: str) -> None:
+        self._store, self._key = store, f"{attempt_folder}/progress.json"
+        self._due = time.monotonic() + BEAT_SECONDS
+
+    def publish(self, done: int, total: int | None) -> None:
+        if time.monotonic() > self._due:
+            self._due = time.monotonic() + BEAT_SECONDS
+            with suppress(StoreError):
+                self._store.save(self._key, (done, total))
+
+    def read(self) -> tuple[int, int | None] | None:
+        return self._store.load(self._key, tuple[int, int | None])
 
 
 def read_progress(store: Store, plan: Plan) -> dict[int, Progress]:

@@ -5,12 +5,12 @@ import logging
 from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from itertools import count
 from typing import Any
 
 from airflow_batch.errors import BatchError
+from airflow_batch.retries import with_retries
 from airflow_batch.services.http.endpoint import Endpoint
-from airflow_batch.services.http.errors import HttpError, HttpResponseError, default_retry
+from airflow_batch.services.http.errors import HttpError, HttpResponseError
 from airflow_batch.services.http.messages import Request, Response
 from airflow_batch.services.http.pages import Pages
 from airflow_batch.services.http.transport import Route, Transport
@@ -72,16 +72,15 @@ class Client:
                 response = await self._fetch_later_page(endpoint, request, ok)
 
     async def _fetch_later_page(self, endpoint: Endpoint, request: Request, ok: Collection[int]) -> Response:
-        attempts = count(1)
-        while True:
+        async def fetch() -> Response:
             await self._pace()
-            try:
-                return await self._fetch(endpoint, request, ok)
-            except HttpError as error:
-                if (delay := default_retry(error, next(attempts))) is None:
-                    error.repeatable = False  # It has had its attempts, and the earlier pages need no more.
-                    raise
-            await asyncio.sleep(delay)
+            return await self._fetch(endpoint, request, ok)
+
+        try:
+            return await with_retries(fetch, None, asyncio.sleep)
+        except HttpError as error:
+            error.attempts = 1  # It has had its attempts, and the earlier pages need no more.
+            raise
 
     async def _fetch(self, endpoint: Endpoint, request: Request, ok: Collection[int]) -> Response:
         """The accepted response that a request leads to."""

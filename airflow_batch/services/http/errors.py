@@ -1,18 +1,12 @@
-"""How an HTTP call fails, and which failures are tried again by default."""
+"""How an HTTP call fails."""
 
-from airflow_batch.errors import BatchError
-
-ATTEMPTS = 3
-FIRST_DELAY = 1.0
+from airflow_batch.errors import ServiceError
 
 
-class HttpError(BatchError):
+class HttpError(ServiceError):
     """An HTTP call failed."""
 
-    repeatable = False
-    """Another attempt may succeed, and cannot do anything twice."""
-    retry_after: float | None = None
-    """The seconds that the server asked us to wait."""
+    attempts = 3
 
 
 class HttpRequestError(HttpError):
@@ -41,10 +35,3 @@ class HttpTimeoutError(HttpError, TimeoutError):
 
 class HttpResponseError(HttpError):
     """The response is not what it claims to be, or leads where we do not go."""
-
-
-def default_retry(error: Exception, attempts: int) -> float | None:
-    """The seconds until the next attempt, if there should be one."""
-    if isinstance(error, HttpError) and error.repeatable and attempts < ATTEMPTS:
-        return FIRST_DELAY * 2.0 ** (attempts - 1) if error.retry_after is None else error.retry_after
-    return None

@@ -1,11 +1,9 @@
-"""How a SQL call fails, and which failures are tried again by default."""
+"""How a SQL call fails."""
 
-import random
-
-from airflow_batch.errors import BatchError
+from airflow_batch.errors import ServiceError
 
 
-class SqlError(BatchError):
+class SqlError(ServiceError):
     """The database refused a statement or its values."""
 
 
@@ -24,7 +22,6 @@ class SqlTimeoutError(SqlError, TimeoutError):
 class SqlConflictError(SqlError):
     """The database rolled the transaction back for the sake of another, as in a deadlock."""
 
-
-def default_retry(error: Exception, attempts: int) -> float | None:
-    """A parallel loop's calls may deadlock each other. A random pause keeps them from meeting again."""
-    return random.uniform(0, 0.1 * 2**attempts) if isinstance(error, SqlConflictError) and attempts < 5 else None
+    repeatable = True
+    attempts = 5
+    first_delay = 0.1

@@ -21,7 +21,7 @@ function page({ run, problem }) {
 function stage({ task_id, component, status }) {
   const path = `stages/${encodeURIComponent(status.id)}`;
   const output = `${path}/output`;
-  const hasOutput = status.has_output && status.state !== "passed_over";
+  const hasOutput = status.has_output && status.state !== "skipped";
   if (!hasOutput) state.panels.delete(output);
   const panel = state.panels.get(output);
   const hasProgress = status.total != null || status.plot.length > 0;

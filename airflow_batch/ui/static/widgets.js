@@ -6,7 +6,7 @@ const ICONS = {
   failed: "M5 5l6 6M11 5l-6 6",
   running: "M8 3.5A4.5 4.5 0 1 1 3.5 8",
   waiting: "M8 4.5V8l2.5 1.5",
-  passed_over: "M4.5 5l3 3-3 3M9 5l3 3-3 3",
+  skipped: "M4.5 5l3 3-3 3M9 5l3 3-3 3",
   not_run: "M5 8h6",
   chevron: "M6 4l4 4-4 4",
   download: "M8 2.5v8M4.5 7L8 10.5 11.5 7M3 13.5h10",

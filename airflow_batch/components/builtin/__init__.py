@@ -1,0 +1,1 @@
+"""The components that come with the package. Each module is named after the one component that it defines."""

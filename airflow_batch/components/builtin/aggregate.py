@@ -1,0 +1,88 @@
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, ClassVar
+
+from airflow_batch.components.base import Component, Compute, Expression, Items, Operation, Placement, StageContext
+from airflow_batch.expressions import MissingPathError, references
+from airflow_batch.expressions.aggregation import Aggregation, parse_metric
+from airflow_batch.expressions.tree import ROOT, Tree, as_array, invoke, unquote
+
+
+class Aggregate(Component):
+    """Counts and sums a list of any length by group, in one pass.
+
+    The output has one object for each group, in order of first appearance, with its keys and its metrics. Without
+    `group_by`, it is the one object for the whole list. Memory follows the number of groups, not of items.
+    """
+
+    items: Items
+    """The list to sum up."""
+    group_by: Annotated[dict[str, str], Expression()] = {}  # noqa: RUF012
+    """Each key's name, and an expression whose root is the item. Items with equal keys, null too, form a group."""
+    metrics: Annotated[dict[str, str], Expression(parse=parse_metric)] = {}  # noqa: RUF012
+    """Each metric's name, and `count()`, or `sum`, `avg`, `min`, `max`, `count` or `count_distinct` of an expression
+    whose root is the item. Nulls are left out. Of no values, a sum or a count is 0 and the others are null."""
+
+    example: ClassVar[dict[str, Any]] = {
+        "stages": [
+            {
+                "id": "by-shop",
+                "component": "aggregate",
+                "config": {
+                    "items": "{{ input.sales }}",
+                    "group_by": {"shop": "shop"},
+                    "metrics": {"sales": "count()", "revenue": "sum(price * quantity)"},
+                },
+            }
+        ],
+        "input": {
+            "sales": [
+                {"shop": "north", "price": 5, "quantity": 2},
+                {"shop": "south", "price": 3, "quantity": 1},
+                {"shop": "north", "price": 4, "quantity": 1},
+            ]
+        },
+        "result": [{"shop": "north", "sales": 2, "revenue": 14}, {"shop": "south", "sales": 1, "revenue": 3}],
+    }
+
+    @classmethod
+    def problems(cls, config: Mapping[str, Any], placement: Placement) -> Iterator[tuple[str, str]]:
+        keys, metrics = config.get("group_by"), config.get("metrics")
+        if not keys and not metrics:
+            yield "metrics", 'An aggregate needs `metrics`, such as {"n": "count()"}, or `group_by`.'
+        if isinstance(keys, dict) and isinstance(metrics, dict):
+            for name in (name for name in metrics if name in keys):
+                yield "metrics", f"{name!r} names both a key of `group_by` and a metric."
+
+    @classmethod
+    def bind(cls, context: StageContext) -> Operation:
+        keys, metrics = _expressions(context, "group_by"), _expressions(context, "metrics")
+        aggregation = Aggregation(keys, metrics)
+        paths = (path for tree in (*keys.values(), *metrics.values()) for path in references(tree, ROOT))
+        within_item = next((path for path in paths if len(path) > 1 and path[0] == "item"), None)
+
+        def aggregate(*arguments: Any) -> Any:
+            if within_item and "@.item" not in str(context.config):
+                _check_has_item(arguments[0], within_item)
+            blocks = aggregation.rows(*arguments)
+            if not keys:
+                return next(blocks)[0]
+            output = context.new_list()
+            for block in blocks:
+                output.extend(block)
+            return output.finish()
+
+        return Compute(invoke(aggregate, as_array(context.trees["items"], "items"), *aggregation.scope_values))
+
+
+def _check_has_item(items: Any, path: tuple[str, ...]) -> None:
+    """A filter says item.price, and the same habit here would sum up nothing but nulls."""
+    if items and not any(type(each) is dict and "item" in each for each in items):
+        raise MissingPathError(
+            f"No item has a field 'item'. An aggregate's root is the item itself, so write {'.'.join(path[1:])}; "
+            f"or @.{'.'.join(path)} if that field is optional."
+        )
+
+
+def _expressions(context: StageContext, field: str) -> dict[str, Tree]:
+    quoted = context.trees[field].members if field in context.trees else {}
+    return {name: unquote(tree) for name, tree in quoted.items()}

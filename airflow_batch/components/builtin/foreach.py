@@ -1,0 +1,77 @@
+"""The `foreach` component. The engine runs it, since its work is to run other stages."""
+
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Field
+
+from airflow_batch.components.base import Component, Items, Verbatim
+
+FAILURE_LIMITS = frozenset({"max_failed_records", "max_failed_percent", "break_on_error"})
+"""The settings of a foreach that say how many of its records may fail."""
+
+
+class ForEach(Component):
+    """Runs its loop stages for each record of a list.
+
+    The output is the last `record.value` of each record that succeeded, in input order. `stages.ID.failures`,
+    `.stats` and `.variables` hold the rest of what happened.
+    """
+
+    runner: ClassVar[str | type] = "airflow_batch.engine.stages.foreach:ForEachRunner"
+    reports: ClassVar[tuple[str, ...]] = ("output", "stats", "failures", "variables")
+    takes_bulk: ClassVar[bool] = False
+    example: ClassVar[dict[str, Any]] = {
+        "stages": [
+            {
+                "id": "each-order",
+                "component": "foreach",
+                "config": {"items": "{{ input.orders }}", "loop_stages": ["unit-price"], "max_failed_records": 1},
+            },
+            {"id": "unit-price", "component": "json_transform", "config": {"expression": "total / quantity"}},
+            {
+                "id": "report",
+                "component": "json_transform",
+                "config": {
+                    "data": {
+                        "prices": "{{ stages.each-order.output }}",
+                        "rejected": "{{ stages.each-order.failures[*].item }}",
+                    }
+                },
+            },
+        ],
+        "input": {"orders": [{"total": 30, "quantity": 4}, {"total": 5, "quantity": 0}]},
+        "result": {"prices": [7.5], "rejected": [{"total": 5, "quantity": 0}]},
+    }
+
+    items: Items
+    """A list of any length."""
+    loop_stages: Annotated[list[str], Verbatim()]
+    """Stage ids, run in this order for each record. A foreach may be among them."""
+    item_variable: Annotated[str, Verbatim()] = "item"
+    """The item's name under `context`."""
+    index_variable: Annotated[str, Verbatim()] = "index"
+    """The index's name under `context`. It counts from 0 over the whole input."""
+    collect_results: bool = True
+    """If false, `output` is `[]` and results are not stored."""
+    parallel: Annotated[bool, Verbatim()] = False
+    """False: one record at a time, in order, also across retries and tasks."""
+    max_parallel: Annotated[int, Field(ge=1), Verbatim()] = 16
+    """The most calls in flight at once, over all tasks. A bulk group is one call."""
+    items_per_task: Annotated[int, Field(ge=1)] | Literal["auto"] = "auto"
+    """Records per mapped task. Auto: one each up to 16 items, and a few large ranges beyond that."""
+    label: Any = None
+    """A template, evaluated for the item, that names a one-item task. Default: the index."""
+    block_size: Annotated[int, Field(ge=1)] | Literal["auto"] = "auto"
+    """The most records between two checkpoints. Auto: about a second's worth."""
+    max_failed_records: Annotated[int, Field(ge=-1)] | None = None
+    """The loop stops and fails once more than this many fail; -1 is no limit. Default: 0."""
+    max_failed_percent: Annotated[float, Field(ge=0, le=100)] | None = None
+    """The same as a share of all items. Given alone, it lifts the count's default."""
+    break_on_error: bool = True
+    """False is short for `max_failed_records: -1`."""
+    fail_if_all_fail: bool = True
+    """The loop fails if it had records and all of them failed, whatever the limits."""
+    variables: dict[str, Any] = Field(default_factory=dict)
+    """The loop's variables and their first values, carried from record to record."""
+    on_complete: Annotated[list[str], Verbatim()] = Field(default_factory=list)
+    """Stage ids, run once in this order after a loop that started, whether or not it failed."""

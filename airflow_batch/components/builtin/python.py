@@ -1,0 +1,152 @@
+import inspect
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Annotated, Any, ClassVar
+
+from pydantic import Field, WithJsonSchema
+
+from airflow_batch.components.base import HOOKS, Call, Component, DefaultsToCurrent, Placement, StageContext, Verbatim
+from airflow_batch.components.handlers import NAME, HandlerError, PrivateCopies, import_named, not_exiting
+from airflow_batch.expressions import literal
+from airflow_batch.values import copy_json
+
+
+class Python(Component):
+    """Calls a Python function, or the `process` method of a class, sync or async.
+
+    The output is the return value, which must be JSON; a generator's values stream into a list. The function gets its
+    own copy of each argument. A class is built once per task, and may have lifecycle hooks. In a parallel loop, calls
+    overlap, on threads if they are sync.
+    """
+
+    callable: Annotated[Any, Verbatim(), WithJsonSchema({"type": "string", "pattern": NAME.pattern})]
+    """`"module:name"`, importable or in the pipeline's folder. It is imported only when the stage runs."""
+    args: dict[str, Any] | None = None
+    """Keyword arguments. Without them, `data` is the one positional argument."""
+    data: Annotated[Any, DefaultsToCurrent()] = None
+    """The positional argument. Outside a loop, a function that needs none is called without the default."""
+    init: dict[str, Any] = Field(default_factory=dict)
+    """Keyword arguments for a class."""
+
+    has_effects: ClassVar[bool] = True
+    keeps_to_json: ClassVar[bool] = True
+    example: ClassVar[dict[str, Any]] = {
+        "stages": [
+            {"id": "each", "component": "foreach", "config": {"items": ["hex bolt"], "loop_stages": ["tidy"]}},
+            {"id": "tidy", "component": "python", "config": {"callable": "names:tidy"}},
+        ],
+        "files": {"names.py": "def tidy(name):\n    return name.title()\n"},
+        "result": ["Hex Bolt"],
+    }
+
+    @classmethod
+    def problems(cls, config: Mapping[str, Any], placement: Placement) -> Iterator[tuple[str, str]]:
+        target = config.get("callable", "any:thing")
+        if not (NAME.fullmatch(target) if isinstance(target, str) else callable(target) or hasattr(target, "process")):
+            yield "callable", 'This must be "module:name", such as "handlers:clean" for `clean` in handlers.py.'
+        elif isinstance(target, str) and ".py:" in target and target.count(".") == 1:
+            yield "callable", f'A module is named without .py: write "{target.replace(".py:", ":")}".'
+        if config.get("args") is not None and "data" in config:
+            yield "data", "Give either `args` or `data`."
+
+    @classmethod
+    def has_hooks(cls, config: Mapping[str, Any], folder: Path) -> bool:
+        target = import_named(config["callable"], folder)
+        return any(hasattr(target, name) for name in HOOKS)
+
+    @classmethod
+    def bind(cls, context: StageContext) -> Call:
+        target = import_named(context.config["callable"], context.folder)
+        handler = _built(target, context, PrivateCopies.of if cls.keeps_to_json else dict)
+        function = getattr(handler, "process", handler)
+        if not callable(function):
+            raise HandlerError(
+                f"{context.config['callable']} is neither a function nor a class with a `process` method."
+            )
+
+        if context.config.get("args") is not None:
+            argument, by_keyword = context.trees["args"], True
+        elif context.placement.in_loop or "data" in context.config or _needs_an_argument(function):
+            argument, by_keyword = context.trees["data"], False
+        else:
+            argument, by_keyword = literal({}), True
+        if cls.keeps_to_json:
+            return Call(_guarded(function, by_keyword, context), argument, _guarded_hooks(handler))
+        if by_keyword:
+            raise HandlerError("`args` is not for BatchProcessor. Use functools.partial.")
+        return Call(function, argument, handler)
+
+
+class InMemoryPython(Python):
+    """For `BatchProcessor`, whose records and results are any Python objects, and are never stored."""
+
+    keeps_to_json: ClassVar[bool] = False
+
+
+def _built(target: Any, context: StageContext, copy: Callable[[Any], Any]) -> Any:
+    if "init" in context.config and not inspect.isclass(target):
+        raise HandlerError(f"`init` is for a class, which {context.config['callable']} is not. Use `args`.")
+    if "init" in context.config and "init" not in context.constants:
+        raise HandlerError("A class is built once per task, so `init` cannot depend on the record. Use `args`.")
+    if not inspect.isclass(target) or target.__module__ == "builtins":  # `int` and `str` serve as functions.
+        return target
+    with not_exiting():
+        return target(**copy(context.constants.get("init", {})))
+
+
+def _needs_an_argument(function: Callable[..., Any]) -> bool:
+    try:
+        inspect.signature(function).bind()
+    except (TypeError, ValueError):
+        return True
+    return False
+
+
+def _guarded(function: Callable[..., Any], by_keyword: bool, context: StageContext) -> Callable[[Any], Any]:
+    """`function`, kept from changing what it is given and from returning what JSON cannot hold."""
+    copy_keywords, copy = PrivateCopies().of_keywords, PrivateCopies.of
+    forms = (function, inspect.unwrap(function), type(function).__call__)
+    is_async = any(inspect.iscoroutinefunction(form) or inspect.isasyncgenfunction(form) for form in forms)
+
+    def call(argument: Any) -> Any:
+        try:
+            result = function(**copy_keywords(argument)) if by_keyword else function(copy(argument))
+            return result if is_async else checked(result)
+        except SystemExit:  # Cheaper than entering the guard for every record.
+            with not_exiting():
+                raise
+
+    def checked(result: Any) -> Any:
+        if type(result) is dict or not isinstance(result, Iterator):
+            return copy_json(result)
+        writer = context.new_list()
+        writer.extend(map(copy_json, result))
+        return writer.finish()
+
+    async def call_async(argument: Any) -> Any:
+        result = call(argument)
+        with not_exiting():
+            if not isinstance(result, AsyncIterator):
+                return checked(await result if inspect.isawaitable(result) else result)
+            writer = context.new_list()
+            async for item in result:
+                writer.extend([copy_json(item)])
+            return writer.finish()
+
+    return call_async if is_async else call
+
+
+def _guarded_hooks(handler: object) -> SimpleNamespace:
+    def with_copies(hook: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*values: Any) -> Any:
+            with not_exiting():
+                return hook(*(value if isinstance(value, Exception) else PrivateCopies.of(value) for value in values))
+
+        async def call_async(*values: Any) -> Any:
+            with not_exiting():
+                return await call(*values)
+
+        return call_async if inspect.iscoroutinefunction(hook) else call
+
+    return SimpleNamespace(**{name: with_copies(getattr(handler, name)) for name in HOOKS if hasattr(handler, name)})

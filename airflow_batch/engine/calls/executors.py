@@ -1,0 +1,137 @@
+"""Where calls wait: on threads, or on an event loop.
+
+The record loop, retries and hooks are each written once, as coroutines. On threads these never suspend, since
+every wait in them blocks, so a single `send` runs them to their end.
+"""
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Coroutine
+from concurrent.futures import FIRST_EXCEPTION, Future, wait
+from functools import partial
+from inspect import iscoroutinefunction
+from queue import SimpleQueue
+from typing import Any, Protocol, TypeVar
+
+from airflow_batch.retries import blocking_sleep, run_blocking
+
+_T = TypeVar("_T")
+
+
+def is_async(function: Callable[..., Any]) -> bool:
+    return iscoroutinefunction(function) or iscoroutinefunction(type(function).__call__)
+
+
+def timed_out(timeout: float) -> TimeoutError:
+    return TimeoutError(f"No answer within the stage's timeout of {timeout:g} s.")
+
+
+class Semaphore(Protocol):
+    """A semaphore on which workers without work sleep."""
+
+    async def acquire(self) -> object: ...
+
+    def release(self) -> None: ...
+
+
+class Executor(ABC):
+    def __init__(self) -> None:
+        self._threads = _Threads()
+
+    @abstractmethod
+    def drive(self, coroutine: Coroutine[Any, Any, _T]) -> _T:
+        """Runs a coroutine from plain code."""
+
+    @abstractmethod
+    async def together(self, count: int, worker: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        """Runs `count` copies of `worker` at once, until all have ended or one has failed."""
+
+    @abstractmethod
+    async def call(self, function: Callable[..., Any], *arguments: Any, timeout: float | None = None) -> Any:
+        """Calls a function that may wait. A sync one that times out cannot be stopped, and is left behind."""
+
+    @abstractmethod
+    def sleep(self, seconds: float) -> Awaitable[None]: ...
+
+    @abstractmethod
+    def semaphore(self) -> Semaphore: ...
+
+    def close(self) -> None:
+        self._threads.close()
+
+
+class ThreadExecutor(Executor):
+    """For stages that are all sync. One worker needs no thread at all."""
+
+    def drive(self, coroutine: Coroutine[Any, Any, _T]) -> _T:
+        return run_blocking(coroutine)
+
+    async def together(self, count: int, worker: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        if count == 1:
+            return await worker()
+        running = [self._threads.submit(lambda: self.drive(worker())) for _ in range(count)]
+        for ended in wait(running, return_when=FIRST_EXCEPTION).done:
+            ended.result()
+        return None
+
+    async def call(self, function: Callable[..., Any], *arguments: Any, timeout: float | None = None) -> Any:
+        if timeout is None:
+            return function(*arguments)
+        if not wait([running := self._threads.submit(partial(function, *arguments))], timeout).done:
+            raise timed_out(timeout)
+        return running.result()
+
+    def sleep(self, seconds: float) -> Awaitable[None]:
+        return blocking_sleep(seconds)
+
+    def semaphore(self) -> Semaphore:
+        return _BlockingSemaphore()
+
+
+class _BlockingSemaphore:
+    def __init__(self) -> None:
+        self._permits: SimpleQueue[None] = SimpleQueue()
+
+    async def acquire(self) -> None:
+        self._permits.get()
+
+    def release(self) -> None:
+        self._permits.put(None)
+
+
+_Job = tuple[Callable[[], Any], Future[Any]]
+
+
+class _Threads:
+    """A pool that differs from the standard one in two ways that handlers need.
+
+    A call that hangs does not keep the process alive, and calls made one after another share one thread.
+    """
+
+    def __init__(self) -> None:
+        self._idle: list[SimpleQueue[_Job | None]] = []
+
+    def submit(self, function: Callable[[], _T]) -> Future[_T]:
+        try:
+            jobs = self._idle.pop()
+        except IndexError:
+            jobs = SimpleQueue()
+            threading.Thread(target=self._serve, args=(jobs,), daemon=True).start()
+        future: Future[_T] = Future()
+        future.set_running_or_notify_cancel()
+        jobs.put((function, future))
+        return future
+
+    def close(self) -> None:
+        while self._idle:
+            self._idle.pop().put(None)
+
+    def _serve(self, jobs: "SimpleQueue[_Job | None]") -> None:
+        while job := jobs.get():
+            function, future = job
+            try:
+                report = partial(future.set_result, function())
+            except BaseException as error:
+                report = partial(future.set_exception, error)
+            self._idle.append(jobs)
+            report()

@@ -1,0 +1,70 @@
+"""Errors as text, for failures and logs."""
+
+import logging
+import re
+import reprlib
+import traceback
+from pathlib import Path
+
+import airflow_batch
+from airflow_batch.errors import BatchError
+from airflow_batch.values import MAX_NESTING, preview
+
+log = logging.getLogger(__name__)
+
+_LONGEST_MESSAGE = 2000
+_MOST_LOGGED = 20
+_PARTICULARS = re.compile(r"""\d+|"[^"]*"|'[^']*'""")
+_PACKAGE = str(Path(airflow_batch.__file__).parent)
+_CALL_USERS_CODE = (
+    "builtin/python.py",
+    "components/handlers.py",
+    "components/base.py",
+    "calls/executors.py",
+    "calls/async_executor.py",
+    "calls/runtime.py",
+    "<airflow-batch>",
+)
+"""What follows one of these in a traceback is a handler, or another package's component."""
+
+
+def describe(error: BaseException) -> str:
+    message = " ".join(filter(None, [str(error) or type(error).__name__, *getattr(error, "__notes__", ())]))
+    if len(message) > _LONGEST_MESSAGE:
+        message = f"{message[:_LONGEST_MESSAGE]}..."
+    return message.encode(errors="backslashreplace").decode()
+
+
+def shown(item: object) -> str:
+    """The start of an item's JSON. `BatchProcessor` also takes items that have none."""
+    try:
+        return preview(item)
+    except (TypeError, ValueError, RecursionError):
+        return reprlib.repr(item)
+
+
+def explain(error: BaseException) -> str:
+    """The error, and for one that the user's code raised, that part of the traceback."""
+    if isinstance(error, BatchError):
+        return " ".join([str(error), *getattr(error, "__notes__", ())])
+    frames = traceback.extract_tb(error.__traceback__)
+    ours = [number for number, frame in enumerate(frames) if frame.filename.startswith((_PACKAGE, "<airflow-batch>"))]
+    called = frames[ours[-1] + 1 :] if ours and frames[ours[-1]].filename.endswith(_CALL_USERS_CODE) else []
+    if isinstance(error, RecursionError) and not called:
+        return f"A value is nested far more than the {MAX_NESTING} levels that are allowed."
+    theirs = [frame for frame in called if "importlib" not in frame.filename]
+    return f"{type(error).__name__}: {describe(error)}\n{''.join(traceback.format_list(theirs))}".rstrip()
+
+
+class ErrorLog:
+    """Logs each distinct error once, so that a million failures make a short log."""
+
+    def __init__(self) -> None:
+        self._seen: set[tuple[str, type, str]] = set()
+
+    def add(self, stage_id: str, error: Exception, index: int, item: object) -> None:
+        if len(self._seen) < _MOST_LOGGED:
+            kind = (stage_id, type(error), _PARTICULARS.sub("", str(error)[:200]))
+            if kind not in self._seen:
+                self._seen.add(kind)
+                log.warning("Record %d (%s) failed in %r: %s", index, shown(item), stage_id, explain(error))

@@ -1,1 +1,0 @@
-"""Loops and readers, whose records are split into ranges, run side by side with checkpoints, and collected."""

@@ -1,0 +1,1 @@
+"""Runs pipelines and loops without Airflow."""

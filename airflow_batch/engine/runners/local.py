@@ -1,0 +1,135 @@
+"""Runs a pipeline without Airflow: the same steps, with the ranges on a pool of processes."""
+
+import logging
+import time
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+from airflow_batch.engine import steps
+from airflow_batch.engine.recovery.planner import is_due, stages_to_redrive
+from airflow_batch.engine.run import Run, begin_redrive, start_run
+from airflow_batch.engine.runners.workers import run_on_workers
+from airflow_batch.engine.stages.base import Capacity, StageFailedError, runner_class
+from airflow_batch.engine.state.manifest import StoredRun
+from airflow_batch.engine.state.plans import Plan
+from airflow_batch.errors import BatchError, NotReadyError
+from airflow_batch.pipeline import InvalidInputError, Pipeline, Stage, resolve_input
+from airflow_batch.store import Store
+
+log = logging.getLogger(__name__)
+
+_T = TypeVar("_T")
+_POLL_SECONDS = 1.0
+
+Watcher = Callable[[Run, Stage, Plan], AbstractContextManager[object]]
+"""Entered while a stage's ranges run."""
+
+
+def open_run(
+    store: Store, pipeline: Pipeline, run_id: str, given: dict[str, Any] | None, *, restart: bool = False
+) -> Run:
+    """Starts the run, or takes up the one that has this id. A failed one is taken up as a redrive."""
+    stored = None if restart else StoredRun.find(store, pipeline.name, run_id)
+    if stored is None:
+        return Run.resume(start_run(store, pipeline.name, run_id, pipeline, given or {}), pipeline)
+    run = Run.resume(stored, pipeline)
+    if given is not None and resolve_input(run.pipeline, given) != run.input():
+        raise InvalidInputError(
+            f"Run {run_id!r} was started with another input. Use another --run-id, or --restart to drop its work."
+        )
+    if (end := run.end()) and not end.succeeded:
+        return redriven(stored, pipeline)
+    if run.pipeline.digest != pipeline.digest:
+        log.warning(
+            "%s has been edited since run %r started. A redrive will use the edited file.", pipeline.path, run_id
+        )
+    return run
+
+
+def redriven(stored: StoredRun, pipeline: Pipeline) -> Run:
+    again = stages_to_redrive(Run(stored.store, stored.manifest, pipeline))  # A refusal must leave the run as it was.
+    run = Run.resume(begin_redrive(stored, pipeline, stored.manifest.generation + 1), pipeline)
+    for stage_id in again | stages_to_redrive(run):
+        run.begin(stage_id)
+    return run
+
+
+@dataclass(frozen=True)
+class LocalRunner:
+    run: Run
+    workers: int = 1
+    watcher: Watcher = lambda run, stage, plan: nullcontext()
+
+    def finish(self) -> Any:
+        """Runs each stage that has not yet succeeded, and returns the run's result."""
+        run, stages = self.run, self.run.pipeline.stages
+        to_do = run.pipeline.downstream({stage.id for stage in stages.values() if is_due(run, stage)})
+        errors: dict[str, str | None] = {}
+        while ready := [stage for stage in stages.values() if stage.id in to_do and to_do.isdisjoint(stage.needs)]:
+            if blocked := [stage for stage in ready if self._is_blocked(stage, errors)]:
+                ended = dict.fromkeys(stage.id for stage in blocked)
+                errors |= ended
+            else:
+                ended = self._run_some(ready)
+                errors |= {stage_id: error for stage_id, error in ended.items() if error}
+            to_do -= ended.keys()
+        return steps.finish(run, "\n".join(filter(None, errors.values())) or None)
+
+    def _is_blocked(self, stage: Stage, failed: Collection[str]) -> bool:
+        if stage.completes and not ((loop := self.run.outcome(stage.completes)) and loop.report):
+            return True
+        return not self.run.pipeline.must_succeed_for(stage).isdisjoint(failed)
+
+    def _run_some(self, ready: list[Stage]) -> dict[str, str | None]:
+        """Runs one of these stages, or side by side all that go through long lists. Returns their errors."""
+        # A transform has often been computed along with its list, and holds up a writer that could join the others.
+        first = next((stage for stage in ready if stage.component.compiles), ready[0])
+        heavy = [stage for stage in ready if self._streams(stage)] if self.workers > 1 else []
+        if len(heavy) < 2 or first not in heavy:
+            return {first.id: self._run(first)}
+        run_on_workers(lambda number: self._run(heavy[number]), len(heavy), min(len(heavy), self.workers), nullcontext)
+        outcomes = {stage.id: self.run.outcome(stage.id) for stage in heavy}
+        return {name: each.error if each else f"Stage {name!r} failed." for name, each in outcomes.items()}
+
+    def _streams(self, stage: Stage) -> bool:
+        if (
+            runner_class(stage).is_ranged
+            or stage.component.compiles
+            or (stage.has_effects and not stage.traits.idempotent)
+        ):
+            return False
+        outcomes = filter(None, map(self.run.outcome, stage.needs))
+        return any(packed.lists for outcome in outcomes for packed in outcome.report.values())
+
+    def _run(self, stage: Stage) -> str | None:
+        capacity = Capacity(ranges=self.workers, at_once=self.workers)
+        try:
+            plan = self._patiently(stage, partial(steps.split, self.run, stage, capacity))
+            broken = self._run_ranges(stage, plan, capacity) if plan.ranges else None
+            return self._patiently(stage, partial(steps.collect, self.run, stage, capacity, broken)).error
+        except BatchError as error:
+            return str(error)
+
+    def _run_ranges(self, stage: Stage, plan: Plan, capacity: Capacity) -> str | None:
+        """Returns why a range broke off, if one did."""
+        at_once = min(len(plan.ranges), self.workers, runner_class(stage).max_ranges_at_once(stage) or self.workers)
+        run_one = partial(steps.run_range, self.run, stage, capacity=capacity)
+        try:
+            run_on_workers(run_one, len(plan.ranges), at_once, partial(self.watcher, self.run, stage, plan))
+        except StageFailedError as error:
+            return str(error)
+        return None
+
+    @staticmethod
+    def _patiently(stage: Stage, step: Callable[[], _T]) -> _T:
+        started = time.monotonic()
+        while True:
+            try:
+                return step()
+            except NotReadyError as error:
+                if (left := started + error.patience - time.monotonic()) <= 0:
+                    raise StageFailedError(f"Stage {stage.id!r} failed: {error.given_up()}") from None
+                time.sleep(min(left, error.interval or _POLL_SECONDS))

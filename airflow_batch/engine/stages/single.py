@@ -1,0 +1,51 @@
+"""Runs a stage that is one call in one task: a transform, a sink, or a stage that needs its whole list."""
+
+from functools import partial
+from typing import Any
+
+from airflow_batch.components.base import UNCHANGED, Call, Compute, Report, StageState
+from airflow_batch.engine.calls.lists import ListFactory
+from airflow_batch.engine.calls.runtime import Runtime
+from airflow_batch.engine.error_groups import grouped, merged
+from airflow_batch.engine.run import trees_of
+from airflow_batch.engine.scope import Scope
+from airflow_batch.engine.stages.base import Capacity, StageRunner, failing_as
+from airflow_batch.engine.state.outcomes import Outcome
+from airflow_batch.engine.state.progress import CallProgress
+from airflow_batch.lists.writing import ListWriter
+from airflow_batch.pipeline import Stage
+
+
+class SingleRunner(StageRunner):
+    def collect(self, capacity: Capacity, broken: str | None = None) -> Outcome:
+        run, stage = self.run, self.stage
+        attempt = run.begin(stage.id)
+        with failing_as(stage, attempt):
+            outcome = Outcome(run.fingerprint(stage))
+            if self.is_skipped():
+                return attempt.end(outcome, **dict.fromkeys(stage.reports))
+            lists = ListFactory(partial(ListWriter, self.store, attempt.folder), keeps_columns=True)
+            report = call_once(
+                stage,
+                run.scope(trees_of(stage)),
+                Runtime(run.pipeline.folder, lists),
+                state=StageState(self.store, f"{self.folder}/state"),
+                progress=CallProgress(self.store, attempt.folder).publish,
+            )
+            if report.failures:
+                outcome.failed_records, outcome.errors = len(report.failures), merged(grouped(report.failures))
+            return attempt.end(outcome, **{name: getattr(report, name) for name in stage.reports})
+
+
+def call_once(stage: Stage, scope: Scope, runtime: Runtime, **context: Any) -> Report:
+    operation = runtime.bind(stage, scope, **context)
+    if isinstance(operation, Compute):
+        call = Call(lambda tree: runtime.lists.evaluated(scope.evaluate(tree)), operation.tree)
+        argument = operation.tree
+    else:
+        assert isinstance(operation, Call)
+        call, argument = operation, scope.evaluate(operation.argument)
+    with runtime.lifecycle.opened():
+        output = runtime.executor.drive(runtime.caller(stage, call)(argument, argument))
+        runtime.lifecycle.end_batch(last=True)
+    return output if isinstance(output, Report) else Report(None if output is UNCHANGED else output)

@@ -1,0 +1,110 @@
+"""What a run fixes when it starts, and where its work is."""
+
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec import Struct
+
+from airflow_batch.engine.state.outcomes import Attempt, Outcome, latest_outcome
+from airflow_batch.engine.state.watermarks import Watermark
+from airflow_batch.store import Store, key_part
+
+
+class Schedule(Struct, frozen=True):
+    """What the scheduler says of a run."""
+
+    logical_date: str | None = None
+    data_interval_start: str | None = None
+    data_interval_end: str | None = None
+    is_backfill: bool = False
+
+
+class Manifest(Struct):
+    pipeline: str
+    run_id: str
+    nonce: str
+    generation: int
+    """Rises with each redrive. Within one generation, a record that has failed is not run again."""
+    started_at: str
+    schedule: Schedule
+    watermark: Watermark | None = None
+    path: str | None = None
+    """The pipeline's file. A hand-written DAG has none."""
+    digest: str = ""
+    input_digest: str = ""
+    stages: dict[str, str] = {}
+    """The component of each stage outside a loop, in the order in which they run."""
+    loops_with_effects: list[str] = []
+
+
+class End(Struct):
+    nonce: str
+    generation: int
+    at: float
+    succeeded: bool
+
+
+def runs_folder(pipeline: str) -> str:
+    return f"runs/{key_part(pipeline)}"
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    """A run as the store has it. Looking at one takes no more than this; running one takes a `Run`."""
+
+    store: Store
+    manifest: Manifest
+
+    @classmethod
+    def find(cls, store: Store, pipeline: str, run_id: str) -> "StoredRun | None":
+        return cls.at(store, f"{runs_folder(pipeline)}/{key_part(run_id)}")
+
+    @classmethod
+    def at(cls, store: Store, home: str) -> "StoredRun | None":
+        manifest = store.load(f"{home}/pin.json", Manifest)
+        return StoredRun(store, manifest) if manifest else None
+
+    @property
+    def home(self) -> str:
+        return f"{runs_folder(self.manifest.pipeline)}/{key_part(self.manifest.run_id)}"
+
+    @property
+    def folder(self) -> str:
+        return f"{self.home}/{self.manifest.nonce}"
+
+    @property
+    def result_folder(self) -> str:
+        """Holds the run's result, as the `output` of an attempt."""
+        return f"{self.folder}/result"
+
+    def stage_folder(self, stage_id: str) -> str:
+        return f"{self.folder}/stages/{key_part(stage_id)}"
+
+    def outcome(self, stage_id: str) -> Outcome | None:
+        return latest_outcome(self.store, self.stage_folder(stage_id))
+
+    def last_outcome(self, stage_id: str) -> Outcome | None:
+        """How the stage last ended, even if it is running again now."""
+        folder = f"{self.stage_folder(stage_id)}/attempts"
+        outcomes = (Attempt(self.store, f"{folder}/{name}").outcome() for name in reversed(self.store.names(folder)))
+        return next((outcome for outcome in outcomes if outcome and outcome.report), None)
+
+    def begin(self, stage_id: str) -> Attempt:
+        return Attempt.begin(self.store, self.stage_folder(stage_id), stage_id)
+
+    def end(self) -> End | None:
+        """None while the run is going, or if it was cut off."""
+        end = self.store.load(f"{self.home}/end.json", End)
+        return end if end and (end.nonce, end.generation) == (self.manifest.nonce, self.manifest.generation) else None
+
+    def mark_ended(self, *, succeeded: bool) -> None:
+        self.store.save(
+            f"{self.home}/end.json", End(self.manifest.nonce, self.manifest.generation, time.time(), succeeded)
+        )
+
+    def mark_running(self) -> None:
+        self.store.delete(f"{self.home}/end.json")
+
+    def input(self) -> dict[str, Any]:
+        return self.store.require(f"{self.folder}/input-{self.manifest.input_digest}.json", dict[str, Any])

@@ -1,0 +1,46 @@
+"""Finds where a path of the stage's roots is written so that it would silently mean something else."""
+
+import re
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from airflow_batch.expressions.references import Path
+from airflow_batch.expressions.tree import ROOT, Tree
+
+if TYPE_CHECKING:
+    from airflow_batch.pipeline.nodes import StageNode
+
+_UNBRACED = re.compile(r"\s*(?:\$?\{\s*|\$\.)?(?P<path>(?P<names>\w+(?:\.[\w-]+){1,9})(?:\[\S{0,200})?)\s*\}?\s*")
+
+
+def unbraced(written: Any) -> Iterator[tuple[str, Path]]:
+    """The texts that are nothing but a path, bare or in another tool's brackets, and the names on each."""
+    if isinstance(written, dict):
+        for member in written.values():
+            yield from unbraced(member)
+    elif isinstance(written, str) and (match := _UNBRACED.fullmatch(written)):
+        yield match["path"].rstrip("}"), tuple(match["names"].split("."))
+
+
+def data_paths(tree: Tree) -> Iterator[Path]:
+    """The paths of field names, and their beginnings, that start at an expression's data or at an item of a list."""
+    starts = {ROOT, *(node.binds[0] for node in tree.walk() if node.kind == "block")}
+    for node in tree.walk():
+        names: Path = ()
+        while node.kind == "field":
+            names, node = (node.value, *names), node.children[0]
+        if names and node.kind == "local" and node.value in starts:
+            yield names
+
+
+def sought_in_data(
+    tree: Tree, written: Any, stage: "StageNode | None", is_root: Callable[[Path], bool], *, is_condition: bool
+) -> Iterator[tuple[str, str]]:
+    """A root that is looked for in the data would be null, which nothing later can tell from a real null."""
+    data = stage.spec.config.get("data") if stage else None
+    for path in filter(is_root, data_paths(tree)):
+        if f"@.{path[0]}" not in str(written) and not (isinstance(data, dict) and path[0] in data):
+            text = ".".join(path)
+            meant = f"{{{{ {text} }}}}" if ROOT in tree.free and not is_condition else f"$.{text}"
+            yield f"Here {text} is looked for in the data.", f"Write {meant}, or @.{text} if it is a field there."
+            return
