@@ -81,7 +81,8 @@ class Sql(Component):
 
     @classmethod
     def traits(cls, config: Mapping[str, Any]) -> Traits:
-        return Traits(effects=not Statement(config["query"]).only_reads, waits=True)
+        only_reads = Statement(config["query"]).only_reads
+        return Traits(effects=not only_reads, idempotent=only_reads, waits=True)
 
     @classmethod
     def bind(cls, context: StageContext) -> Operation:

@@ -108,17 +108,23 @@ class Database:
         try:
             connection = self._engine.connect()
         except SQLAlchemyError as error:
-            raise SqlUnavailableError(f"Cannot connect to {self._name!r}: {self._describe(error)}") from None
+            failure = SqlUnavailableError(f"Cannot connect to {self._name!r}: {self._describe(error)}")
+            failure.unreachable = True
+            raise failure from None
+        committing = False
         try:
             with connection, connection.begin():
                 check_time()
                 dialects.begin(connection, writes=self._statement.writes, deadline=deadline)
                 yield connection, check_time
                 check_time()
+                committing = True
         except (SQLAlchemyError, OverflowError, ValueError) as error:  # Drivers raise the last two for odd values.
             message = self._describe(error)
             if isinstance(error, DBAPIError) and error.connection_invalidated:
-                raise SqlUnavailableError(f"The connection to {self._name!r} was lost: {message}") from None
+                failure = SqlUnavailableError(f"The connection to {self._name!r} was lost: {message}")
+                failure.repeatable = self._statement.only_reads or (self._statement.writes and not committing)
+                raise failure from None
             check_time()
             raise dialects.classify(error)(message) from None
 

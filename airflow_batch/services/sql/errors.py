@@ -14,9 +14,13 @@ class SqlConstraintError(SqlError):
 class SqlUnavailableError(SqlError, ConnectionError):
     """The database is out of reach, locked or full, which is no fault of the record."""
 
+    repeatable = True
+
 
 class SqlTimeoutError(SqlError, TimeoutError):
     """The call ran out of time, and was rolled back."""
+
+    repeatable = True
 
 
 class SqlConflictError(SqlError):
