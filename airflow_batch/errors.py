@@ -36,6 +36,8 @@ class ServiceError(BatchError):
     """Another attempt cannot do anything twice: the call never arrived, was rolled back, or is idempotent."""
     unreachable = False
     """No connection could be made, so the failure says nothing about the record."""
+    partly_applied = False
+    """Some of the call's changes may have stayed, so no part of it is sent again, not even to isolate a record."""
     permanent = False
     """The same call would get the same answer, as with a 404. Only a `retry` that names the error repeats it."""
     retry_after: float | None = None

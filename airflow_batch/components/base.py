@@ -204,6 +204,8 @@ class StageContext:
     """The most calls that this task has in flight at once."""
     timeout: float | None = None
     """The stage's `timeout`. The engine enforces it; a component may use it to stop work that was given up."""
+    traits: Traits = Traits()
+    """The traits of its config, with the stage's own `effects` if it has that key."""
     state: StageState | None = None
     """Given to a stage that runs outside any loop in a pipeline's run."""
     progress: Callable[[int, int | None], None] = lambda done, total: None

@@ -7,7 +7,7 @@ from functools import partial
 
 import pytest
 
-from airflow_batch.engine.state.plans import latest_plan
+from airflow_batch.engine.state.plans import LoopPlan, latest_plan
 from airflow_batch.errors import BatchError
 from airflow_batch.lists.stored import StoredList
 from tests.engine.rig import Service, stats
@@ -174,7 +174,10 @@ def test_small_sizes_do_bring_segments_ranges_and_pushdowns(tmp_path):
     pipeline = {"stages": loop(transform("t", "{n: @}"), parallel=True), "result": "{{sum(stages.each.output[*].n)}}"}
     assert run(pipeline, tmp_path, {"items": list(range(300))}, workers=2) == sum(range(300))
     stored = stored_run(tmp_path)
-    plan, output = latest_plan(stored.store, stored.stage_folder("each")), stored.outcome("each").report["output"]
+    plan, output = (
+        latest_plan(stored.store, stored.stage_folder("each"), LoopPlan),
+        stored.outcome("each").report["output"],
+    )
     assert len(plan.items) > 1
     assert len(plan.ranges) == 2
     assert all(segment.folds for segment in StoredList(stored.store, output.lists[0][1]).segments)

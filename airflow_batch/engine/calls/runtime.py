@@ -52,6 +52,7 @@ class Runtime:
             pace=partial(self.pace, stage),
             constants=Constants(stage.trees, scope),
             timeout=stage.spec.timeout,
+            traits=stage.traits,
             **further,
         )
 

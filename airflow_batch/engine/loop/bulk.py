@@ -66,7 +66,8 @@ class BulkStage:
             raise
         except Exception as error:
             # After a call that worked, or one whose fate is unknown, calling again could repeat its effects.
-            if self._isolates and len(records) > 1 and not called and not isinstance(error, TRANSIENT_ERRORS):
+            had_effects = called or isinstance(error, TRANSIENT_ERRORS) or getattr(error, "partly_applied", False)
+            if self._isolates and len(records) > 1 and not had_effects:
                 await self.run(records[: len(records) // 2], outer, fail)
                 await self.run(records[len(records) // 2 :], outer, fail)
             else:
