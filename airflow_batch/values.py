@@ -1,8 +1,12 @@
-"""What flows between stages: JSON values, in which a list that may be too long for memory is a `LazyList`."""
+"""What flows between stages: JSON values, in which a list that may be too long for memory is a `LazyList`.
+
+A number is an `int`, a `float` that stands for its shortest spelling, or a `Decimal` where a float would lose digits.
+"""
 
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from decimal import Decimal, InvalidOperation
 from itertools import accumulate, chain, islice
 from typing import Any
 
@@ -15,6 +19,12 @@ from airflow_batch.settings import MB, settings
 MAX_NESTING = 200
 """How deeply arrays and objects may nest in a record, an input or a pipeline file."""
 TOO_DEEP = f"is nested more than {MAX_NESTING} levels deep"
+MAX_DIGITS = 4000
+"""The most digits of a number, on either side of its point. Python refuses to write an integer much longer."""
+
+Number = int | float | Decimal
+NUMBERS = frozenset({int, float, Decimal})
+_INTEGER_LIMIT = 10**MAX_DIGITS
 
 
 class LazyList(ABC):
@@ -85,10 +95,85 @@ def _expand(value: Any) -> list[Any]:
     raise TypeError(f"JSON cannot hold a value of type {type(value).__name__}")
 
 
-_encoder = msgspec.json.Encoder(enc_hook=_expand)
-_decoder = msgspec.json.Decoder()
+def exact_number(number: str | Decimal) -> Number:
+    """The `int`, `float` or `Decimal` that holds all of a number's digits.
+
+    Raises `ValueError` for a text that is no number, for NaN and infinity, and for more than `MAX_DIGITS` digits.
+    """
+    if isinstance(number, str):
+        if "." not in number and "e" not in number and "E" not in number and len(number) <= MAX_DIGITS:
+            return int(number)
+        return _fractional(number)
+    if not number.is_finite():
+        raise ValueError(f"{number} is not a finite number")
+    text = str(number)
+    return _fractional(text) if "." in text and "E" not in text else _narrowed(number)
+
+
+def _fractional(text: str) -> Number:
+    """A number that is written with a point or an exponent."""
+    number = float(text)
+    if (len(text) <= 16 and "." in text and 1e-300 < abs(number) < 1e300) or repr(number) == text:
+        return number  # A float holds any 15 digits.
+    try:
+        exact = Decimal(text)
+    except InvalidOperation:
+        raise ValueError("the number is out of range") from None
+    if math.isinf(number) and "e" in text.lower():
+        raise ValueError("the number is out of range")
+    return number if as_decimal(number) == exact else _narrowed(exact)
+
+
+def _narrowed(exact: Decimal) -> Number:
+    exponent = int(exact.as_tuple().exponent)
+    if exact and (exact.adjusted() >= MAX_DIGITS or exponent < -MAX_DIGITS):
+        raise ValueError(f"a number may have at most {MAX_DIGITS:,} digits on either side of its point")
+    if exponent >= 0:
+        return int(exact)
+    return number if as_decimal(number := float(exact)) == exact else exact
+
+
+def as_decimal(number: Number) -> Decimal:
+    """The number as it is written."""
+    return Decimal(repr(number)) if isinstance(number, float) else Decimal(number)
+
+
+def decimal_json(number: Decimal) -> msgspec.Raw:
+    """The `decimal_format` of every encoder: a JSON number, without an exponent."""
+    if not number.is_finite():
+        raise NotJSONError(f"the number {number}")
+    return msgspec.Raw(f"{number:f}")
+
+
+_encoder = msgspec.json.Encoder(enc_hook=_expand, decimal_format=decimal_json)
 encode, encode_lines = _encoder.encode, _encoder.encode_lines
-decode, decode_lines = _decoder.decode, _decoder.decode_lines
+
+FLOAT_DECODER = msgspec.json.Decoder()
+"""Rounds long numbers to floats. It is the faster one, for JSON that is known to have none."""
+EXACT_DECODER = msgspec.json.Decoder(float_hook=_fractional)
+_NUMBER_SHAPES = bytes.maketrans(b"123456789.E", b"0000000000e")
+
+
+def may_have_long_numbers(json: bytes) -> bool:
+    """False if floats are sure to hold all the digits: no number has over 15 of them, or is as small as 1e-100."""
+    shapes = json.translate(_NUMBER_SHAPES)
+    return b"0000000000000000" in shapes or b"e-000" in shapes
+
+
+def _decoder_for(json: bytes | str | msgspec.Raw) -> msgspec.json.Decoder[Any]:
+    # Searching costs less than calling Python for each float, unless the text is too short to have many.
+    if isinstance(json, bytes) and len(json) > 200 and not may_have_long_numbers(json):
+        return FLOAT_DECODER
+    return EXACT_DECODER
+
+
+def decode(json: bytes | str | msgspec.Raw) -> Any:
+    """The value of a JSON text, with all the digits of its numbers."""
+    return _decoder_for(json).decode(json)
+
+
+def decode_lines(lines: bytes) -> list[Any]:
+    return _decoder_for(lines).decode_lines(lines)
 
 
 def indented(json: bytes) -> bytes:
@@ -104,12 +189,15 @@ def preview(value: Any, width: int = 120) -> str:
     """The start of a value's JSON, for messages."""
     if isinstance(value, LazyList | list):
         value = list(islice(value, width))
-    text = msgspec.json.encode(value, enc_hook=_abridge).decode()
+    text = _abridging_encoder.encode(value).decode()
     return text if len(text) <= width else f"{text[: width - 3]}..."
 
 
 def _abridge(value: Any) -> Any:
     return list(islice(value, 50)) if isinstance(value, LazyList) else repr(value)
+
+
+_abridging_encoder = msgspec.json.Encoder(enc_hook=_abridge, decimal_format=decimal_json)
 
 
 def kind_of(value: Any) -> str:
@@ -122,6 +210,7 @@ _KINDS: dict[type, str] = {
     bool: "boolean",
     int: "number",
     float: "number",
+    Decimal: "number",
     str: "string",
     list: "array",
     dict: "object",
@@ -144,8 +233,12 @@ def copy_json(value: Any, depth: int = MAX_NESTING) -> Any:
     kind = type(value)
     if kind is str:
         return value if value.isascii() else _encodable(value)
-    if kind is int or kind is bool or value is None:
+    if kind is bool or value is None:
         return value
+    if kind is int:
+        if abs(value) < _INTEGER_LIMIT:
+            return value
+        raise NotJSONError(f"an integer of more than {MAX_DIGITS:,} digits")
     if kind is float:
         if math.isfinite(value):
             return value
@@ -157,7 +250,7 @@ def copy_json(value: Any, depth: int = MAX_NESTING) -> Any:
         for key, member in value.items() if kind is dict else enumerate(value):
             if kind is dict and not (type(key) is str and key.isascii()):
                 _check_key(key)
-            if not (type(member) is int or (type(member) is str and member.isascii())):
+            if not (member.isascii() if type(member) is str else type(member) is int and member.bit_length() < 64):
                 try:
                     copy[key] = copy_json(member, depth - 1)
                 except NotJSONError as error:
@@ -166,6 +259,11 @@ def copy_json(value: Any, depth: int = MAX_NESTING) -> Any:
         return copy
     if isinstance(value, LazyList):
         return value
+    if isinstance(value, Decimal):
+        try:
+            return exact_number(value)
+        except ValueError:
+            raise NotJSONError(f"the number {value:.6}") from None
     for base, plain in _PLAIN_FORMS:
         if isinstance(value, base):
             return copy_json(plain(value), depth)

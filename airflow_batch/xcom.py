@@ -1,6 +1,7 @@
 """A stage's output as it travels through XCom: plain JSON where that is small and safe, and a reference otherwise."""
 
 from collections.abc import Iterator
+from decimal import Decimal
 from typing import Any
 
 from airflow_batch.errors import BatchError
@@ -61,5 +62,7 @@ def survives_xcom(value: Any) -> bool:
         return all(map(survives_xcom, value))
     if isinstance(value, str):
         return "\0" not in value
+    if isinstance(value, Decimal):
+        return False
     # PostgreSQL gives a float such as 1e300 back as an integer.
     return not isinstance(value, int | float) or -(2**63) <= value < 2**63

@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 import msgspec
 
 from airflow_batch.errors import BatchError, did_you_mean
-from airflow_batch.values import LazyList, decode
+from airflow_batch.values import FLOAT_DECODER, LazyList, decimal_json
 
 NAME = re.compile(r"^[\w.]+:[\w.]+$")
 _LARGE_BYTES = 16 * 1024
@@ -71,7 +71,12 @@ def _whole(items: LazyList) -> list[Any]:
     return items.held("A Python function's argument", "Call the function from a foreach, with `bulk` if need be")
 
 
-_encode = msgspec.json.Encoder(enc_hook=_whole).encode
+_encode = msgspec.json.Encoder(enc_hook=_whole, decimal_format=decimal_json).encode
+
+
+def _decode(json: bytes) -> Any:
+    """Handlers get floats even for long numbers, since Python cannot mix a `Decimal` with a float."""
+    return FLOAT_DECODER.decode(json)
 
 
 class PrivateCopies:
@@ -82,7 +87,7 @@ class PrivateCopies:
 
     @staticmethod
     def of(value: Any) -> Any:
-        return decode(_encode(value))
+        return _decode(_encode(value))
 
     def of_keywords(self, arguments: dict[str, Any]) -> dict[str, Any]:
         return {name: self._keyword(name, value) for name, value in arguments.items()}
@@ -91,7 +96,7 @@ class PrivateCopies:
         original, shared = self._large.get(name, (None, None))
         if value is original and shared is not None:
             return shared
-        copy = decode(text := _encode(value))
+        copy = _decode(text := _encode(value))
         if len(text) > _LARGE_BYTES:
             self._large[name] = (value, _read_only(copy) if value is original else None)
         return copy
@@ -106,7 +111,7 @@ class _Shared:
     append = clear = extend = insert = pop = popitem = remove = reverse = setdefault = sort = update = _refuse
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return decode, (_encode(self),)
+        return _decode, (_encode(self),)
 
 
 _SharedDict, _SharedList = type("dict", (_Shared, dict), {}), type("list", (_Shared, list), {})

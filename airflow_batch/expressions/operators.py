@@ -4,16 +4,16 @@ import operator
 import sys
 import time
 from collections.abc import Callable, Hashable
+from decimal import Decimal
 from itertools import zip_longest
 from typing import Any
 
 from airflow_batch.errors import did_you_mean
 from airflow_batch.expressions.errors import InvalidTypeError, InvalidValueError, MissingPathError, described
 from airflow_batch.expressions.streams import item_at
-from airflow_batch.values import LazyList, preview
+from airflow_batch.values import NUMBERS, LazyList, preview
 
-NUMBERS = frozenset({int, float})
-SELF_KEYED = frozenset({str, int, float, type(None)})
+SELF_KEYED = frozenset({str, int, float, Decimal, type(None)})
 """The types that Python compares and hashes as JSON does. It takes true for 1."""
 
 _LARGEST = sys.float_info.max

@@ -11,7 +11,7 @@ from typing import Any, Protocol, TypeVar
 import msgspec
 
 from airflow_batch.errors import BatchError, StoreError
-from airflow_batch.values import encode
+from airflow_batch.values import encode, exact_number
 
 _T = TypeVar("_T")
 _KEY = re.compile(r"[\w-][\w.-]*(/[\w-][\w.-]*)*", re.ASCII)
@@ -87,7 +87,7 @@ class Store(ABC):
 
     def parse(self, key: str, data: bytes, kind: type[_T]) -> _T:
         try:
-            return msgspec.json.decode(data, type=kind)
+            return msgspec.json.Decoder(kind, float_hook=exact_number).decode(data)
         except msgspec.DecodeError as error:
             raise StoreError(f"{self.address(key)} is damaged: {error}") from None
 

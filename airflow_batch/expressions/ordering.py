@@ -1,0 +1,57 @@
+"""The order of values: numbers as they are written, times with a zone by instant, and other text by code point."""
+
+from decimal import Decimal
+from typing import Any
+
+from airflow_batch.dates import instant
+from airflow_batch.expressions.errors import InvalidTypeError, described
+from airflow_batch.values import NUMBERS, LazyList, as_decimal, kind_of
+
+
+class _LongNumber(Decimal):
+    """Python compares a `Decimal` with a float's binary value, which is not the number as it is written."""
+
+    def __lt__(self, other: Any) -> bool:
+        return super().__lt__(as_decimal(other) if type(other) is float else other)
+
+    def __gt__(self, other: Any) -> bool:
+        return super().__gt__(as_decimal(other) if type(other) is float else other)
+
+    def __le__(self, other: Any) -> bool:
+        return not self > other
+
+    def __ge__(self, other: Any) -> bool:
+        return not self < other
+
+
+def sort_key(value: Any) -> Any:
+    """What Python can compare in the place of a number or a text. It is of the same kind."""
+    if type(value) is str:
+        return instant(value)
+    return _LongNumber(value) if type(value) is Decimal else value
+
+
+def sort_keys(values: list[Any], name: str) -> list[Any]:
+    """The `sort_key` of values that must be all numbers or all strings. This is `values` itself if none differs."""
+    kinds = set(map(type, values))
+    if kinds == {str}:
+        return list(map(instant, values)) if ":" in "".join(values) else values
+    if kinds <= NUMBERS:
+        return list(map(sort_key, values)) if Decimal in kinds else values
+    allowed = {str} if type(values[0]) is str else NUMBERS
+    position, culprit = next(pair for pair in enumerate(values) if type(pair[1]) not in allowed)
+    among = f" among {kind_of(values[0])}s" if position else ""
+    raise InvalidTypeError(f"{name}() needs all numbers or all strings, but got {described(culprit)}{among}.")
+
+
+def compound_sort_keys(keys: list[Any], name: str) -> list[Any]:
+    """The same for keys that may all be lists, which are ordered by their first values, and so on."""
+    if not (keys and isinstance(keys[0], list | LazyList)):
+        return sort_keys(keys, name)
+    for key in keys:
+        if not isinstance(key, list | LazyList) or len(key) != len(keys[0]):
+            raise InvalidTypeError(
+                f"{name}() needs keys of one shape, but got {described(keys[0])} and {described(key)}."
+            )
+    columns = [compound_sort_keys(list(column), name) for column in zip(*keys, strict=True)]
+    return list(zip(*columns, strict=True)) if columns else [()] * len(keys)
