@@ -57,6 +57,9 @@ class Joined:
     """A template whose values must stay values. `join` gets each piece of the text, and whether it is a value."""
 
     join: Callable[[list[tuple[Any, bool]]], Any]
+    roots: tuple[str, ...] = ()
+    """Further roots, such as `item`. A template that reads one stays as written in the argument, and the component
+    fills it in from `StageContext.trees`."""
 
 
 @dataclass(frozen=True)
@@ -156,6 +159,8 @@ class Traits:
     """Two calls have the effects of one. So a call whose fate is unknown may be made again."""
     waits: bool = False
     """A call waits for another system or for the user's code. So it is slow, and may fail and later succeed."""
+    runs_user_code: bool = False
+    """A call may kill its process, so the command line makes it in a process apart."""
 
 
 @dataclass(frozen=True)
@@ -248,7 +253,7 @@ class Component(BaseModel):
     @classmethod
     def traits(cls, config: Mapping[str, Any]) -> Traits:
         """The traits of a config as written. Where a template hides the answer, assume that there are effects."""
-        return Traits(effects=cls.has_effects, waits=cls.has_effects)
+        return Traits(effects=cls.has_effects, waits=cls.has_effects, runs_user_code=cls.has_effects)
 
     @classmethod
     def written(cls, config: Mapping[str, Any], name: str) -> Any:

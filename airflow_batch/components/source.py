@@ -25,6 +25,11 @@ class Piece:
     """JSON that tells `read` all it needs, and that differs if the source has changed."""
 
 
+def add_findings(known: dict[str, Any], further: Mapping[str, Any]) -> None:
+    for key, value in further.items():
+        known.setdefault(key, value)
+
+
 class MalformedSourceError(BatchError):
     """A source has more malformed records than it may."""
 
@@ -53,8 +58,16 @@ class Source(Component):
     def read(self, piece: Piece, context: StageContext) -> Iterator[Chunk]:
         """A piece's chunks, the same ones each time. Fails if the source has changed since the survey."""
 
-    def columns_of(self, pieces: list[Piece]) -> Columns | None:
-        """The columns of these pieces' records, if they are rows of a table. It must not read the source again."""
+    def columns_of(self, findings: Mapping[str, Any]) -> Columns | None:
+        """The records' columns, if they are rows of a table, from the `Chunk.findings` of all pieces."""
+        return None
+
+    def error_in(self, findings: Mapping[str, Any]) -> BatchError | None:
+        """A fault that shows only in the findings of all pieces together. Of two with one key, the first is kept."""
+        return None
+
+    def origin_of(self, piece: Piece) -> str | None:
+        """The path of the file that a piece is part of. A redrive keeps the records of files that were moved away."""
         return None
 
     @abstractmethod
@@ -65,13 +78,17 @@ class Source(Component):
         """Reads every piece here and now, as a stage in a loop does."""
         started, total, failed = time.monotonic(), 0, 0
         records, failures = context.new_list(), context.new_list()
+        findings: dict[str, Any] = {}
         for piece in self.survey(context):
             for chunk in self.read(piece, context):
                 records.add_lines(chunk.lines, chunk.count)
                 failures.extend(found := chunk.failures_from(total, context.stage_id))
                 total += chunk.count + len(found)
                 failed += len(found)
+                add_findings(findings, chunk.findings)
                 if 0 <= self.max_failed_records < failed:
                     raise MalformedSourceError.of(failed, self.max_failed_records, found)
+        if error := self.error_in(findings):
+            raise error
         stats = Counts(total - failed, failed).stats(total, time.monotonic() - started)
-        return Report(records.finish(), stats, failures.finish())
+        return Report(records.finish(self.columns_of(findings)), stats, failures.finish())

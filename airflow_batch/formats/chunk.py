@@ -1,7 +1,7 @@
 """What every reader yields."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 
@@ -25,6 +25,8 @@ class Chunk:
     lines: bytes
     """Exactly `count` checked JSON values, each followed by its only line feed."""
     malformed: Sequence[Malformed] = ()
+    findings: Mapping[str, Any] = field(default_factory=dict)
+    """A little JSON about what has been read, such as its columns. Of two with one key, the first is kept."""
 
     def failures_from(self, index: int, stage_id: str) -> list[dict[str, Any]]:
         """Its entries in `stages.ID.failures`, if its first row has this index."""

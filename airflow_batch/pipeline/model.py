@@ -107,6 +107,14 @@ class Pipeline:
             return stage.needs
         return frozenset(need for need in stage.needs if loop not in (need, self.stages[need].completes))
 
+    def upstream(self, stage: Stage) -> list[Stage]:
+        """All the stages that this one depends on, in the order in which they run."""
+        found = set(stage.needs)
+        for other in reversed(list(self.stages.values())):
+            if other.id in found:
+                found |= other.needs
+        return [other for other in self.stages.values() if other.id in found]
+
     def downstream(self, stage_ids: set[str]) -> set[str]:
         """These stages and all that depend on them."""
         found = set(stage_ids)

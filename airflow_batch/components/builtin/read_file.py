@@ -97,6 +97,9 @@ class ReadFile(Source, FileSearch):
                     yield chunk
         file.check()
 
+    def origin_of(self, piece: Piece) -> str:
+        return self._file_of(piece).path
+
     def was_rewritten(self, pieces: list[Piece], context: StageContext) -> bool:
         return any(file.current() not in (None, file) for file in set(map(self._file_of, pieces)))
 

@@ -3,7 +3,6 @@
 from airflow_batch.engine.run import Run
 from airflow_batch.engine.stages.base import runner_of
 from airflow_batch.engine.stages.loop_range import failures_are_final
-from airflow_batch.engine.stages.source import SourceRunner
 from airflow_batch.engine.state.manifest import StoredRun
 from airflow_batch.errors import BatchError
 from airflow_batch.pipeline import Stage
@@ -23,7 +22,7 @@ def stages_to_redrive(run: Run) -> set[str]:
         raise BatchError(f"{why_final(min(final))} Start the whole run afresh instead.")
     again = run.pipeline.downstream(unsettled(run, list(stages)) - final)
     for stage in stages.values():
-        if stage.id not in again and (is_due(run, stage) or _source_was_rewritten(run, stage)):
+        if stage.id not in again and (is_due(run, stage) or runner_of(run, stage).has_new_input()):
             again = run.pipeline.downstream(again | {stage.id})
     return again
 
@@ -40,10 +39,3 @@ def is_due(run: Run, stage: Stage) -> bool:
     return (
         bool(stage.loop_stages) or not stage.has_effects or stage.traits.idempotent
     ) and outcome.fingerprint != run.fingerprint(stage)
-
-
-def _source_was_rewritten(run: Run, stage: Stage) -> bool:
-    runner = runner_of(run, stage)
-    return (
-        isinstance(runner, SourceRunner) and (plan := runner.latest_plan()) is not None and runner.was_rewritten(plan)
-    )

@@ -9,10 +9,10 @@ from functools import partial
 from typing import Any, TypeVar
 
 from airflow_batch.engine import steps
+from airflow_batch.engine.processes import run_on_workers
 from airflow_batch.engine.recovery.planner import is_due, stages_to_redrive
 from airflow_batch.engine.run import Run, begin_redrive, start_run
-from airflow_batch.engine.runners.workers import run_on_workers
-from airflow_batch.engine.stages.base import Capacity, StageFailedError, runner_class
+from airflow_batch.engine.stages.base import Capacity, RangeResult, StageFailedError, runner_class
 from airflow_batch.engine.state.manifest import StoredRun
 from airflow_batch.engine.state.plans import Plan
 from airflow_batch.errors import BatchError, NotReadyError
@@ -62,6 +62,8 @@ class LocalRunner:
     run: Run
     workers: int = 1
     watcher: Watcher = lambda run, stage, plan: nullcontext()
+    on_range: Callable[[Stage, RangeResult], None] = lambda stage, result: None
+    """Called after each range, in the process that ran it."""
 
     def finish(self) -> Any:
         """Runs each stage that has not yet succeeded, and returns the run's result."""
@@ -116,7 +118,10 @@ class LocalRunner:
     def _run_ranges(self, stage: Stage, plan: Plan, capacity: Capacity) -> str | None:
         """Returns why a range broke off, if one did."""
         at_once = min(len(plan.ranges), self.workers, runner_class(stage).max_ranges_at_once(stage) or self.workers)
-        run_one = partial(steps.run_range, self.run, stage, capacity=capacity)
+
+        def run_one(number: int) -> None:
+            self.on_range(stage, steps.run_range(self.run, stage, number, capacity))
+
         try:
             run_on_workers(run_one, len(plan.ranges), at_once, partial(self.watcher, self.run, stage, plan))
         except StageFailedError as error:

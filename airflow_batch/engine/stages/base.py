@@ -5,7 +5,7 @@ import pkgutil
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -89,6 +89,14 @@ class StageRunner(ABC):
     @abstractmethod
     def collect(self, capacity: Capacity, broken: str | None = None) -> Outcome:
         """Stores and returns the stage's outcome. `broken` is why a range did not come to its end, if one did not."""
+
+    def has_new_input(self) -> bool:
+        """Whether something outside the run that the stage has read, such as a file, has been changed since."""
+        return False
+
+    def watching_for_own_changes(self) -> AbstractContextManager[object]:
+        """Entered while a later stage with effects runs. What that changes of this stage's input is not new input."""
+        return nullcontext()
 
     def is_skipped(self) -> bool:
         run, stage = self.run, self.stage

@@ -1,5 +1,6 @@
 """Runs a stage that is one call in one task: a transform, a sink, or a stage that needs its whole list."""
 
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -9,7 +10,7 @@ from airflow_batch.engine.calls.runtime import Runtime
 from airflow_batch.engine.error_groups import grouped, merged
 from airflow_batch.engine.run import trees_of
 from airflow_batch.engine.scope import Scope
-from airflow_batch.engine.stages.base import Capacity, StageRunner, failing_as
+from airflow_batch.engine.stages.base import Capacity, StageRunner, failing_as, runner_of
 from airflow_batch.engine.state.outcomes import Outcome
 from airflow_batch.engine.state.progress import CallProgress
 from airflow_batch.lists.writing import ListWriter
@@ -25,13 +26,16 @@ class SingleRunner(StageRunner):
             if self.is_skipped():
                 return attempt.end(outcome, **dict.fromkeys(stage.reports))
             lists = ListFactory(partial(ListWriter, self.store, attempt.folder), keeps_columns=True)
-            report = call_once(
-                stage,
-                run.scope(trees_of(stage)),
-                Runtime(run.pipeline.folder, lists),
-                state=StageState(self.store, f"{self.folder}/state"),
-                progress=CallProgress(self.store, attempt.folder).publish,
-            )
+            with ExitStack() as watchers:
+                for earlier in run.pipeline.upstream(stage) if stage.has_effects else ():
+                    watchers.enter_context(runner_of(run, earlier).watching_for_own_changes())
+                report = call_once(
+                    stage,
+                    run.scope(trees_of(stage)),
+                    Runtime(run.pipeline.folder, lists),
+                    state=StageState(self.store, f"{self.folder}/state"),
+                    progress=CallProgress(self.store, attempt.folder).publish,
+                )
             if report.failures:
                 outcome.failed_records, outcome.errors = len(report.failures), merged(grouped(report.failures))
             return attempt.end(outcome, **{name: getattr(report, name) for name in stage.reports})

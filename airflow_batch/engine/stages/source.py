@@ -3,16 +3,19 @@
 import math
 import time
 from bisect import bisect_left
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property, partial
 from itertools import accumulate, islice, pairwise
 from typing import Any, ClassVar
 
 from airflow_batch.components.base import StageContext
-from airflow_batch.components.source import MalformedSourceError, Piece, Source
+from airflow_batch.components.source import MalformedSourceError, Piece, Source, add_findings
 from airflow_batch.engine.calls.executors import timed_out
 from airflow_batch.engine.calls.runtime import Runtime
 from airflow_batch.engine.loop import record_loop
 from airflow_batch.engine.pushdown import pushdowns_for
+from airflow_batch.engine.recovery.sources import SourcePlan, by_origin, kept_chunks, with_kept_pieces
 from airflow_batch.engine.run import trees_of
 from airflow_batch.engine.stages.base import Capacity, RangeResult
 from airflow_batch.engine.stages.ranged import RangedRunner
@@ -24,6 +27,7 @@ from airflow_batch.engine.state.outcomes import Outcome
 from airflow_batch.engine.state.plans import Plan, Range, new_plan_folder
 from airflow_batch.engine.state.progress import Progress, reporting
 from airflow_batch.errors import BatchError
+from airflow_batch.formats.chunk import Chunk
 from airflow_batch.lists.stored import StoredList
 from airflow_batch.lists.writing import SEGMENT_BYTES
 from airflow_batch.retries import call_with_retries
@@ -32,10 +36,6 @@ from airflow_batch.stats import Counts
 
 BYTES_WORTH_A_TASK = 4 * MB
 _QUICK_BYTES, _QUICK_PIECES = 16 * MB, 16
-
-
-class SourcePlan(Plan, omit_defaults=True):
-    pieces: list[Piece] | None = None
 
 
 class SourceRunner(RangedRunner[SourcePlan]):
@@ -52,32 +52,53 @@ class SourceRunner(RangedRunner[SourcePlan]):
     def make_plan(self, previous: SourcePlan | None, capacity: Capacity) -> SourcePlan:
         source, context = self._bound
         fingerprint = self.run.fingerprint(self.stage)
-        previous = previous if previous and previous.fingerprint == fingerprint and not previous.skipped else None
+        previous = None if previous is None or previous.skipped else previous
+        edited = previous is not None and previous.fingerprint != fingerprint
         # What was read whole stands even if its files have since been moved away, as processed files often are.
-        if previous and self._was_read(previous) and not self.was_rewritten(previous):
+        if previous and not edited and self._was_read(previous) and not self._was_rewritten(previous):
             return previous
         pieces = call_with_retries(partial(source.survey, context), self.stage.retry)
-        if previous and previous.pieces == pieces:
-            return previous
-        folder = new_plan_folder(self.store, self.folder)
-        return SourcePlan(folder, fingerprint, time.time(), _cut(pieces, capacity), pieces=pieces)
+        plan = SourcePlan(new_plan_folder(self.store, self.folder), fingerprint, time.time(), pieces=pieces)
+        if previous:
+            plan.pieces, plan.kept = with_kept_pieces(
+                self.store, source, previous, pieces, self._frozen(), edited=edited
+            )
+            if not edited and (previous.pieces, previous.kept.keys()) == (plan.pieces, plan.kept.keys()):
+                return previous
+        plan.ranges = _cut(plan.pieces or [], capacity)
+        return plan
 
     def is_quick(self, plan: Plan) -> bool:
         pieces = plan.pieces or [] if isinstance(plan, SourcePlan) else []
         return 0 < len(pieces) <= _QUICK_PIECES and sum(piece.size for piece in pieces) <= _QUICK_BYTES
 
-    def was_rewritten(self, plan: SourcePlan) -> bool:
-        source, context = self._bound
-        return bool(plan.pieces) and source.was_rewritten(plan.pieces or [], context)
-
     def is_current(self, plan: SourcePlan) -> bool:
         # Within the generation that planned it, a source that changes is an error, and no reason to read it anew.
-        return super().is_current(plan) and (
-            plan.generation == self.run.manifest.generation or not self.was_rewritten(plan)
-        )
+        is_fresh = plan.generation == self.run.manifest.generation
+        return super().is_current(plan) and (is_fresh or not self._was_rewritten(plan))
+
+    def has_new_input(self) -> bool:
+        plan = self.latest_plan()
+        return plan is not None and not self.is_current(plan)
+
+    @contextmanager
+    def watching_for_own_changes(self) -> Iterator[None]:
+        """Notes the files that a later stage rewrites, since what the run itself has written is no correction."""
+        if (plan := self.latest_plan()) is None or not plan.pieces:
+            yield
+            return
+        known = self._frozen()
+        untouched = set(by_origin(self._bound[0], plan)) - known - self._rewritten(plan)
+        self._freeze(known | untouched)  # Should the process die, any of them may have been rewritten.
+        try:
+            yield
+        finally:
+            self._freeze(known | (untouched & self._rewritten(plan)))
 
     def process(self, plan: SourcePlan, number: int, capacity: Capacity) -> RangeResult:
         state = intact(self.store, plan, number)
+        if not state.is_done and any(commit.findings is None for commit in state.commits):
+            state.commits = []  # Format 1 cut its chunks differently, so its bookmarks do not fit.
         before = state.counts
         if not state.is_done:
             state.generation = self.run.manifest.generation
@@ -88,13 +109,29 @@ class SourceRunner(RangedRunner[SourcePlan]):
         return RangeResult(state.counts, state.counts - before, error, stopped=not state.is_done)
 
     def error_for(self, plan: SourcePlan, commits: StageCommits) -> BatchError | None:
+        if error := self._bound[0].error_in(_findings(commits) or {}):
+            return BatchError(f"Stage {self.stage.id!r} failed: {error}")
         return self._too_many(commits.counts.failed, commits.failures)
 
     def report(self, plan: SourcePlan, commits: StageCommits, outcome: Outcome) -> dict[str, Any]:
-        counts = commits.counts
-        stats = counts.stats(counts.done, commits.elapsed)
-        output = StoredList(self.store, commits.output.segments, self._bound[0].columns_of(plan.pieces or []))
-        return {"output": output, "stats": stats, "failures": commits.failures}
+        counts, findings = commits.counts, _findings(commits)
+        columns = None if findings is None else self._bound[0].columns_of(findings)
+        output = StoredList(self.store, commits.output.segments, columns)
+        return {"output": output, "stats": counts.stats(counts.done, commits.elapsed), "failures": commits.failures}
+
+    def _frozen(self) -> set[str | None]:
+        """The files that this run has rewritten itself. A redrive uses what was first read from them."""
+        return set(self.store.load(f"{self.folder}/rewritten.json", list[str | None]) or ())
+
+    def _freeze(self, origins: set[str | None]) -> None:
+        self.store.save(f"{self.folder}/rewritten.json", list(origins), durable=True)
+
+    def _rewritten(self, plan: SourcePlan) -> set[str | None]:
+        source, context = self._bound
+        return {origin for origin, pieces in by_origin(source, plan).items() if source.was_rewritten(pieces, context)}
+
+    def _was_rewritten(self, plan: SourcePlan) -> bool:
+        return bool(plan.pieces and self._rewritten(plan) - self._frozen())
 
     def _was_read(self, plan: SourcePlan) -> bool:
         return bool(plan.ranges) and all(state.is_done for state in read_ranges(self.store, plan))
@@ -106,17 +143,24 @@ class SourceRunner(RangedRunner[SourcePlan]):
         error = MalformedSourceError.of(failed, limit, list(islice(failures, 5)))
         return MalformedSourceError(f"Stage {self.stage.id!r} failed: {error}")
 
-    def _read(self, plan: SourcePlan, number: int, journal: Journal) -> None:
+    def _chunks(self, plan: SourcePlan, number: int) -> Iterator[Chunk]:
         source, context = self._bound
-        bounds, pieces, failure_counts = plan.ranges[number], plan.pieces or [], FailureCounts(self.store, plan, number)
-        pushdowns = pushdowns_for(self.run, self.stage, sum(piece.size for piece in pieces))
+        if number in plan.kept:
+            return kept_chunks(self.store, plan.kept[number])
+        return source.read((plan.pieces or [])[number], context)
+
+    def _read(self, plan: SourcePlan, number: int, journal: Journal) -> None:
+        bounds, failure_counts = plan.ranges[number], FailureCounts(self.store, plan, number)
+        pushdowns = pushdowns_for(self.run, self.stage, sum(piece.size for piece in plan.pieces or []))
         out = Checkpointer(journal, failure_counts, pushdowns, 0)
         commits = journal.state.commits
         at, skipped = (commits and commits[-1].bookmark) or (bounds.start, 0)
-        limit = math.inf if source.max_failed_records < 0 else source.max_failed_records
+        limit = math.inf if self._bound[0].max_failed_records < 0 else self._bound[0].max_failed_records
         allowed, due = limit, time.monotonic() + record_loop.CHECKPOINT_SECONDS
         timeout = self.stage.spec.timeout or math.inf
         deadline = time.monotonic() + timeout
+        piece_ends: dict[int, Counts] = {}
+        findings: dict[int, dict[str, Any]] = {}
 
         def progress() -> Progress:
             return Progress(out.counts, out.errors, (at - bounds.start) / (bounds.stop - bounds.start))
@@ -124,23 +168,38 @@ class SourceRunner(RangedRunner[SourcePlan]):
         try:
             with reporting(self.store, plan, number, progress):
                 while at < bounds.stop and out.counts.failed <= allowed:
-                    for read, chunk in enumerate(islice(source.read(pieces[at], context), skipped, None), skipped + 1):
+                    for read, chunk in enumerate(islice(self._chunks(plan, at), skipped, None), skipped + 1):
                         if time.monotonic() > deadline:
                             raise timed_out(timeout)
                         out.output.add_lines(chunk.lines, chunk.count)
                         failures = chunk.failures_from(out.position, self.stage.id)
                         out.add(chunk.count + len(failures), Counts(chunk.count, len(failures)), failures)
+                        if chunk.findings:
+                            add_findings(findings.setdefault(at, {}), chunk.findings)
                         if out.counts.failed > allowed or time.monotonic() > due or out.output.size > SEGMENT_BYTES:
-                            out.commit(bookmark=(at, read))
+                            out.commit(bookmark=(at, read), piece_ends=piece_ends, findings=findings)
+                            piece_ends, findings = {}, {}
                             allowed = limit - failure_counts.beside(journal.state.generation)
                             due = time.monotonic() + record_loop.CHECKPOINT_SECONDS
                             if out.counts.failed > allowed:
                                 return
+                    piece_ends[at] = out.counts
                     at, skipped = at + 1, 0
                 if at == bounds.stop:
-                    out.commit(ends_range=True)
+                    out.commit(ends_range=True, piece_ends=piece_ends, findings=findings)
         finally:
             out.discard()
+
+
+def _findings(commits: StageCommits) -> dict[str, Any] | None:
+    """What all pieces have found, unless format 1 read some of them."""
+    merged: dict[str, Any] = {}
+    for commit in (commit for state in commits.ranges for commit in state.commits):
+        if commit.findings is None:
+            return None
+        for found in commit.findings.values():
+            add_findings(merged, found)
+    return merged
 
 
 def _cut(pieces: list[Piece], capacity: Capacity) -> list[Range]:

@@ -44,6 +44,10 @@ class Commit(Struct, omit_defaults=True):
     inner_failures: int = 0
     bookmark: tuple[int, int] | None = None
     """A reader's next piece and chunk."""
+    piece_ends: dict[int, Counts] = {}
+    """A reader's pieces that ended in this commit, each with the range's counts at its end."""
+    findings: dict[int, dict[str, Any]] | None = None
+    """A reader's `Chunk.findings`, by piece. Only format 1 wrote a reader's commit without them."""
     ends_range: bool = False
     """No record of the range is left to run."""
 
