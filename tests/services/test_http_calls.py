@@ -8,6 +8,7 @@ import subprocess
 import pytest
 
 from airflow_batch.errors import LimitError
+from airflow_batch.retries import RetryPolicy
 from airflow_batch.services.http import errors
 from tests.services.direct import default_retry, request, requests
 from tests.support.http_server import HttpServer, hang_up, reply
@@ -121,11 +122,29 @@ def test_retry_after(server, text, wait, delay):
     assert (error.retry_after, default_retry(error, 1)) == (wait, delay)
 
 
+@pytest.mark.parametrize("answer", [503, hang_up])
+@pytest.mark.parametrize(("key", "repeatable"), [("abc", True), (None, False)])
+def test_a_post_is_repeatable_with_an_idempotency_key(server, answer, key, repeatable):
+    server.script("/", answer)
+    error = failure(url=server.url, body=1, headers={"Idempotency-Key": key})
+    assert (error.repeatable, error.unreachable) == (repeatable, False)
+
+
+@pytest.mark.parametrize(
+    ("status", "is_repeated"), [(400, False), (404, False), (501, False), (408, True), (409, True), (500, True)]
+)
+def test_retry_repeats_a_permanent_error_only_if_it_names_it(server, status, is_repeated):
+    server.script("/", status)
+    error = failure(url=server.url)
+    assert RetryPolicy(3, 0).covers(error) == is_repeated
+    assert RetryPolicy(3, 0, on=["HttpStatusError"]).covers(error)
+
+
 def test_a_server_that_is_gone():
     with HttpServer() as server:
         pass
-    error = failure(url=server.url)
-    assert isinstance(error, ConnectionError)
+    error = failure(url=server.url, method="POST")
+    assert (isinstance(error, ConnectionError), error.unreachable, error.repeatable) == (True, True, True)
     assert "Cannot connect" in str(error)
 
 

@@ -80,6 +80,7 @@ class Client:
             return await with_retries(fetch, None, asyncio.sleep)
         except HttpError as error:
             error.attempts = 1  # It has had its attempts, and the earlier pages need no more.
+            _after_an_effect(request, error)
             raise
 
     async def _fetch(self, endpoint: Endpoint, request: Request, ok: Collection[int]) -> Response:
@@ -100,8 +101,8 @@ class Client:
                     request = _for_another_host(endpoint, request)
                 await self._pace()
         except HttpError as error:
-            if request.method != first.method and not first.is_idempotent:
-                error.repeatable = False  # The POST went through. Only the fetching of its result failed.
+            if request.method != first.method:
+                _after_an_effect(first, error)  # The POST went through. Only the fetching of its result failed.
             raise
         raise HttpResponseError(f"{first} was redirected more than {MAX_REDIRECTS} times.")
 
@@ -140,6 +141,12 @@ def _masking_errors(endpoint: Endpoint) -> Iterator[None]:
     except BatchError as error:
         error.args = tuple(endpoint.secrets.mask_message(part) if type(part) is str else part for part in error.args)
         raise
+
+
+def _after_an_effect(done: Request, error: HttpError) -> None:
+    """Marks an error that came after the request `done` was carried out, since a new call would send that again."""
+    if not done.is_idempotent:
+        error.repeatable = error.unreachable = False
 
 
 def _redirected(response: Response) -> Request | None:

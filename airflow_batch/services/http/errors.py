@@ -6,11 +6,11 @@ from airflow_batch.errors import ServiceError
 class HttpError(ServiceError):
     """An HTTP call failed."""
 
-    attempts = 3
-
 
 class HttpRequestError(HttpError):
     """The URL or a header cannot be sent as it is."""
+
+    permanent = True
 
 
 class HttpStatusError(HttpError):
@@ -20,13 +20,19 @@ class HttpStatusError(HttpError):
 class HttpUnavailableError(HttpStatusError, ConnectionError):
     """The status is 429, 502, 503 or 504, which is no fault of the record."""
 
+    attempts = 3
+
 
 class HttpConnectionError(HttpError, ConnectionError):
     """The server could not be reached, or dropped the connection."""
 
+    attempts = 3
+
 
 class HttpLoginError(HttpError, ConnectionError):
     """The connection's token endpoint gave no token."""
+
+    repeatable = True
 
 
 class HttpTimeoutError(HttpError, TimeoutError):

@@ -24,6 +24,8 @@ MAX_RETRY_AFTER = 3600
 """The longest `Retry-After` that is waited out, in seconds."""
 
 _IDEMPOTENT = frozenset({"GET", "HEAD", "OPTIONS", "PUT", "DELETE"})
+_PASSING = frozenset({408, 409, 423, 425, 429})
+"""The statuses below 500 that describe the moment, and not the request."""
 _HEADER_NAME = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
 _CHARSET = re.compile(r'charset="?([\w-]+)')
@@ -51,6 +53,8 @@ class Request:
     headers: dict[str, str]
     body: bytes | None
     timeout: float
+    has_effects: bool = True
+    """False if the stage says that it only reads, whatever its method."""
 
     @classmethod
     def of(cls, method: str, url: Url, headers: Mapping[str, Any], body: Any, timeout: float) -> Self:
@@ -66,7 +70,7 @@ class Request:
 
     @property
     def is_idempotent(self) -> bool:
-        return self.method in _IDEMPOTENT
+        return self.method in _IDEMPOTENT or not self.has_effects or bool(self.headers.get("idempotency-key"))
 
     def __str__(self) -> str:
         return f"{self.method} {self.url}"
@@ -108,14 +112,17 @@ class Response:
         if self.status in (301, 302) and "location" in self.headers:
             target = self.headers["location"].partition("?")[0]
             message += f" (to {target}, which is not followed, since a redirected {self.request.method} loses its body)"
+        error: HttpStatusError
         if self.status not in (429, 502, 503, 504):
-            return HttpStatusError(message + self._excerpt(secrets))
-        wait = self._retry_after()
-        if wait is not None and wait > MAX_RETRY_AFTER:
-            return HttpUnavailableError(f"{message}, and asks us to wait {wait:,.0f} s. We wait an hour at most.")
-        error = HttpUnavailableError(message + self._excerpt(secrets))
+            error = HttpStatusError(message + self._excerpt(secrets))
+            error.permanent = self.status in (501, 505) or (self.status < 500 and self.status not in _PASSING)
+        elif (wait := self._retry_after()) is not None and wait > MAX_RETRY_AFTER:
+            error = HttpUnavailableError(f"{message}, and asks us to wait {wait:,.0f} s. We wait an hour at most.")
+            error.attempts = 1
+        else:
+            error = HttpUnavailableError(message + self._excerpt(secrets))
+            error.retry_after = wait
         error.repeatable = self.status == 429 or self.request.is_idempotent
-        error.retry_after = wait
         return error
 
     def _text(self, kind: str) -> str:

@@ -74,7 +74,7 @@ class Tokens:
             if isinstance(status_error := response.error(self.secrets), HttpUnavailableError):
                 raise status_error
         except HttpError as error:
-            error.repeatable = isinstance(error, ConnectionError)  # The record's own request has not been sent.
+            error.repeatable = True  # The record's own request has not been sent.
             raise
         token, lifetime = _grant(response.content) if response.status < 300 else (None, 0)
         if token is None:

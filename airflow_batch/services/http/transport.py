@@ -1,6 +1,7 @@
 """Sends one request and reads its response, over kept-alive connections."""
 
 import asyncio
+import math
 import ssl
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -11,13 +12,13 @@ import aiohttp
 from yarl import URL
 
 from airflow_batch.errors import LimitError
-from airflow_batch.services.http.errors import HttpConnectionError, HttpTimeoutError
+from airflow_batch.services.http.errors import HttpConnectionError, HttpError, HttpTimeoutError
 from airflow_batch.services.http.messages import Request, Response
 from airflow_batch.settings import MB, settings
 
 _KEEP_ALIVE = 4
 """Seconds. Many servers close an idle connection after 5, and a POST that meets that moment cannot be repeated."""
-_NO_TIMEOUT = aiohttp.ClientTimeout()
+_NEVER_CONNECTED = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, aiohttp.ClientHttpProxyError)
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,6 @@ class Transport:
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE),
             cookie_jar=aiohttp.DummyCookieJar(),
-            timeout=_NO_TIMEOUT,
             max_field_size=64 * 1024,
         )
 
@@ -66,16 +66,13 @@ class Transport:
                     data=request.body,
                     allow_redirects=False,
                     ssl=route.tls,
+                    timeout=_connect_timeout(request.timeout),
                     proxy=route.proxy(request.url.origin),
                 ) as answer,
             ):
                 content = await self._read(answer, request)
-        except TimeoutError:
-            raise HttpTimeoutError(f"{request} timed out after {request.timeout:g} s.") from None
         except (aiohttp.ClientError, OSError) as cause:
-            error = HttpConnectionError(f"{request} failed: {_describe(cause)}")
-            error.repeatable = request.is_idempotent and not isinstance(cause, aiohttp.ClientSSLError)
-            raise error from None
+            raise _failure(request, cause) from None
         headers: dict[str, str] = {}
         for raw_name, raw_value in answer.raw_headers:
             name, value = raw_name.decode("latin-1").lower(), raw_value.decode(errors="replace")
@@ -93,6 +90,27 @@ class Transport:
                     "Ask for it in pages with `paginate`, or raise [batch] max_record_mb."
                 )
         return b"".join(chunks)
+
+
+@lru_cache(maxsize=16)
+def _connect_timeout(timeout: float) -> aiohttp.ClientTimeout:
+    """It ends a little before the request's own, so that a request that never left is known as such."""
+    return aiohttp.ClientTimeout(connect=0.9 * timeout, ceil_threshold=math.inf)
+
+
+def _failure(request: Request, cause: Exception) -> HttpError:
+    error: HttpError
+    if isinstance(cause, aiohttp.ConnectionTimeoutError):
+        error = HttpTimeoutError(f"{request} timed out: no connection was made within {request.timeout:g} s.")
+    elif isinstance(cause, TimeoutError):
+        error = HttpTimeoutError(f"{request} timed out after {request.timeout:g} s.")
+    else:
+        error = HttpConnectionError(f"{request} failed: {_describe(cause)}")
+    error.unreachable = isinstance(cause, _NEVER_CONNECTED)
+    error.repeatable = error.unreachable or request.is_idempotent
+    if isinstance(cause, aiohttp.ClientSSLError):
+        error.attempts = 1  # A certificate is not mended within seconds.
+    return error
 
 
 def _describe(error: Exception) -> str:
