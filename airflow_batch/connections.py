@@ -1,4 +1,4 @@
-"""Airflow's connections, and the hooks and file systems that they open.
+"""Airflow's connections and variables, and the hooks and file systems that connections open.
 
 Airflow is imported on first use: that takes over a second, and most pipelines need no connection.
 """
@@ -7,14 +7,26 @@ import logging
 import os
 import sys
 import threading
-from typing import TYPE_CHECKING
+import time
+from dataclasses import dataclass
+from functools import cache
+from typing import TYPE_CHECKING, Any
 
 from airflow_batch.errors import BatchError
+from airflow_batch.settings import airflow_option
 
 if TYPE_CHECKING:
     from airflow.providers.common.sql.hooks.sql import DbApiHook
     from airflow.sdk import Connection
     from fsspec import AbstractFileSystem
+
+RECHECK_SECONDS = 10.0
+"""How long a file system is used before its connection is fetched again, to see whether it has changed."""
+
+_CONNECTION_FIELDS = ("conn_type", "host", "port", "schema", "login", "password", "extra")
+_SSH_SCHEMES = ("sftp", "ssh")
+_SSH_OPTIONS: dict[str, Any] = {"connect_timeout": 60, "keepalive_interval": 30}
+"""Without these, a server that falls silent would hold a call for ever."""
 
 _importing = threading.Lock()
 
@@ -43,6 +55,33 @@ def connection(conn_id: str) -> "Connection":
     return found
 
 
+def variable(name: str) -> str | None:
+    """The text of an Airflow Variable, or None if there is none of that name."""
+    if "airflow" not in sys.modules and not any(
+        airflow_option(*option) for option in (("secrets", "backend"), ("workers", "secrets_backend"))
+    ):
+        return os.environ.get(f"AIRFLOW_VAR_{name.upper()}")  # Airflow would look nowhere else, and is slow to import.
+    _import_airflow()
+    from airflow.sdk import Variable
+
+    text: str | None = Variable.get(name, default=None)
+    return text
+
+
+def is_sensitive(name: str) -> bool:
+    """Whether Airflow takes a variable of this name for a secret, as it does `api_key`."""
+    _import_airflow()
+    from airflow.sdk._shared.secrets_masker import DEFAULT_SENSITIVE_FIELDS, SecretsMasker
+    from airflow.sdk.configuration import conf
+
+    # The shared masker is not set up outside Airflow's own processes.
+    masker = SecretsMasker()  # type: ignore[no-untyped-call]
+    further = filter(None, map(str.strip, conf.get("core", "sensitive_var_conn_names", fallback="").split(",")))
+    masker.sensitive_variables_fields = [*DEFAULT_SENSITIVE_FIELDS, *further]
+    masker.hide_sensitive_var_conn_fields = True
+    return bool(masker.should_hide_value_for_key(name))  # type: ignore[no-untyped-call]
+
+
 def sql_hook(conn_id: str) -> "DbApiHook":
     """The `common.sql` hook of a database connection."""
     found = connection(conn_id)
@@ -59,10 +98,24 @@ def sql_hook(conn_id: str) -> "DbApiHook":
     return hook
 
 
+@dataclass
+class _OpenFileSystem:
+    files: "AbstractFileSystem"
+    login: list[Any]
+    """The fields of the connection with which it was opened."""
+    checked_at: float
+
+
+_file_systems: dict[tuple[int, str, str | None], _OpenFileSystem] = {}
+"""By process, since a client does not survive a fork, and then by scheme and connection."""
+_opening: dict[int, threading.Lock] = {}
+
+
 def filesystem(url: str, conn_id: str | None = None) -> tuple["AbstractFileSystem", str]:
     """The file system of a URL or a local path, and the path within it. Its listings are never cached.
 
-    As elsewhere in Airflow, the URL may name the connection: `s3://conn_id@bucket/key`.
+    As elsewhere in Airflow, the URL may name the connection: `s3://conn_id@bucket/key`. Ask anew for each piece of
+    work, which is cheap, so that a connection that has changed takes effect.
     """
     scheme, is_url, location = url.partition("://")
     if not is_url or scheme == "file":
@@ -71,25 +124,59 @@ def filesystem(url: str, conn_id: str | None = None) -> tuple["AbstractFileSyste
         return LocalFileSystem(), location if is_url else url
     # The key stays away from URL parsers, to which `?` and `#` mean something.
     authority, _, key = location.partition("/")
-    named, _, bucket = authority.rpartition("@")
-    if conn_id := conn_id or named or None:
-        connection(conn_id)  # Given one that is missing, providers go on with the machine's own credentials.
+    name = _name_of(url, conn_id)
+    with _opening.setdefault(os.getpid(), threading.Lock()):
+        known = _file_systems.get(name)
+        if known is None or time.monotonic() - known.checked_at > RECHECK_SECONDS:
+            # A connection that is missing must fail here, as providers go on with the machine's own credentials.
+            found = connection(name[2]) if name[2] else None
+            login = [getattr(found, field, None) for field in _CONNECTION_FIELDS]
+            files = known.files if known and known.login == login else _open_filesystem(scheme, name[2])
+            known = _file_systems[name] = _OpenFileSystem(files, login, time.monotonic())
+    return known.files, f"{_root_of(scheme, authority.rpartition('@')[2])}/{key}".removesuffix("/")
+
+
+def forget_filesystem(url: str, conn_id: str | None = None) -> None:
+    """Has the next call connect anew, with the connection as it is by then."""
+    _file_systems.pop(_name_of(url, conn_id), None)
+
+
+def connection_in(url: str) -> str | None:
+    """The connection that a URL names before its host."""
+    return url.partition("://")[2].partition("/")[0].rpartition("@")[0] or None
+
+
+def _name_of(url: str, conn_id: str | None) -> tuple[int, str, str | None]:
+    return os.getpid(), url.partition("://")[0], conn_id or connection_in(url)
+
+
+def _open_filesystem(scheme: str, conn_id: str | None) -> "AbstractFileSystem":
     _import_airflow()
-    from airflow.sdk import ObjectStoragePath
-    from airflow.sdk.io import attach, has_fs
+    from airflow.sdk.io import get_fs, has_fs
 
     if not has_fs(scheme):
         raise ConnectionSetupError(f"No installed Airflow provider opens {scheme}:// URLs. Install the one that does.")
+    if scheme in _SSH_SCHEMES and not conn_id:
+        raise ConnectionSetupError(
+            f"An {scheme}:// URL needs conn_id: the connection with the server's host and login."
+        )
     try:
-        root = ObjectStoragePath(f"{scheme}://{bucket}/", conn_id=conn_id)
-        if getattr(root.fs, "_pid", os.getpid()) != os.getpid():
-            del attach(root.protocol, conn_id).fs  # Airflow kept it from before a fork, which it does not survive.
-        fs = root.fs
+        # `ObjectStoragePath` would keep the first file system of each connection for as long as the process lives.
+        files = get_fs(scheme, conn_id, _SSH_OPTIONS if scheme in _SSH_SCHEMES else None)
     except (ImportError, ValueError) as error:
-        raise ConnectionSetupError(f"{scheme}://{bucket} cannot be opened: {error}") from None
-    fs.dircache.use_listings_cache = False
-    fs.dircache.clear()
-    return fs, f"{root.path.rstrip('/')}/{key}".removesuffix("/")
+        raise ConnectionSetupError(f"{scheme}:// URLs cannot be opened: {error}") from None
+    files.clear_instance_cache()  # Or else fsspec would hand out this one again after it has lost its connection.
+    files.dircache.use_listings_cache = False
+    files.dircache.clear()
+    return files
+
+
+@cache
+def _root_of(scheme: str, host: str) -> str:
+    """What paths start with in this file system: a bucket's name, but not a server's."""
+    from airflow.sdk import ObjectStoragePath
+
+    return ObjectStoragePath(f"{scheme}://{host}/").path.rstrip("/")
 
 
 def _import_airflow() -> None:
@@ -114,6 +201,8 @@ def _import_airflow() -> None:
         )
         os.environ["_AIRFLOW__AS_LIBRARY"] = "1"
         try:
-            import airflow  # noqa: F401
+            from airflow import settings
         finally:
             del os.environ["_AIRFLOW__AS_LIBRARY"]
+        # A handler's own use of Airflow, such as `ObjectStoragePath.copy`, needs the plugins folder that this sets.
+        settings.configure_vars()  # type: ignore[no-untyped-call]

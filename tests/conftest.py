@@ -8,7 +8,7 @@ for _name in [name for name in os.environ if name.startswith("AIRFLOW")]:
 HOME = os.environ["AIRFLOW_HOME"] = tempfile.mkdtemp(prefix="airflow-batch-tests-")
 os.environ["AIRFLOW__CORE__LOAD_EXAMPLES"] = "false"
 
-pytest_plugins = ["tests.support.s3"]
+pytest_plugins = ["tests.support.s3", "tests.support.sftp"]
 
 
 def pytest_unconfigure():

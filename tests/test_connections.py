@@ -5,18 +5,27 @@ import sys
 
 import pytest
 
-from airflow_batch.connections import ConnectionSetupError, connection, filesystem, sql_hook
+from airflow_batch import connections
+from airflow_batch.connections import ConnectionSetupError, connection, filesystem, is_sensitive, sql_hook, variable
 from tests.support.http_server import HttpServer
 
 
 @pytest.fixture
 def s3(monkeypatch):
     """A connection whose endpoint is on loopback."""
+    monkeypatch.setattr(connections, "_file_systems", {})
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     with HttpServer() as server:
         fields = {"conn_type": "aws", "login": "dummy-key", "password": "dummy-secret"}
         monkeypatch.setenv("AIRFLOW_CONN_LAKE", json.dumps({**fields, "extra": {"endpoint_url": server.url}}))
         yield
+
+
+def in_new_process(script, tmp_path, **environment):
+    environment |= {**os.environ, "AIRFLOW_HOME": str(tmp_path / "home")}
+    done = subprocess.run([sys.executable, "-c", script], env=environment, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
 
 
 def test_outside_airflow_nothing_is_printed_reconfigured_or_left_behind(tmp_path):
@@ -30,10 +39,40 @@ def test_outside_airflow_nothing_is_printed_reconfigured_or_left_behind(tmp_path
         assert (logging.root.handlers, logging.root.level) == (handlers, logging.DEBUG)
         assert "_AIRFLOW__AS_LIBRARY" not in os.environ
     """
-    environment = {**os.environ, "AIRFLOW_HOME": str(tmp_path / "home"), "AIRFLOW_CONN_DB": "sqlite://"}
-    done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
-    assert (done.returncode, done.stdout) == (0, "sqlite\n"), done.stderr
+    assert in_new_process(script, tmp_path, AIRFLOW_CONN_DB="sqlite://") == "sqlite\n"
     assert list(tmp_path.iterdir()) == []
+
+
+def test_outside_airflow_a_handler_can_use_airflow_after_we_have(tmp_path):
+    script = """if True:
+        import os, sys
+        from airflow_batch.connections import connection, variable
+        assert (variable("region"), variable("absent"), "airflow" in sys.modules) == ("eu", None, False)
+        connection("db")
+        from airflow.sdk import ObjectStoragePath
+        ObjectStoragePath(f"file://{os.getcwd()}/a").copy(f"file://{os.getcwd()}/b")
+    """
+    (tmp_path / "a").write_text("text")
+    assert in_new_process(script, tmp_path, AIRFLOW_CONN_DB="sqlite://", AIRFLOW_VAR_REGION="eu") == ""
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"a": "text", "b": "text"}
+
+
+def test_variables(monkeypatch):
+    monkeypatch.setenv("AIRFLOW_VAR_REGION", "eu")
+    monkeypatch.setenv("AIRFLOW__CORE__SENSITIVE_VAR_CONN_NAMES", "pin, salt")
+    assert [is_sensitive(name) for name in ("region", "Stripe-API-Key", "hash_salt")] == [False, True, True]
+    assert (variable("region"), variable("absent")) == ("eu", None)
+
+
+def test_a_file_system_is_kept_until_its_connection_changes(s3, monkeypatch):
+    fetched = []
+    monkeypatch.setattr(connections, "connection", lambda conn_id: fetched.append(conn_id) or connection(conn_id))
+    first = filesystem("s3://bucket/a", "lake")[0]
+    assert (filesystem("s3://lake@other/b")[0] is first, fetched) == (True, ["lake"])
+    monkeypatch.setattr(connections, "RECHECK_SECONDS", -1)
+    assert filesystem("s3://bucket/a", "lake")[0] is first
+    monkeypatch.setenv("AIRFLOW_CONN_LAKE", os.environ["AIRFLOW_CONN_LAKE"].replace("dummy-key", "new-key"))
+    assert filesystem("s3://bucket/a", "lake")[0].session._credentials.access_key == "new-key"
 
 
 @pytest.mark.parametrize(

@@ -1,23 +1,30 @@
 """Finds and opens files, on a local disk or in an object store."""
 
 import glob
+import hashlib
 import posixpath
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
+from functools import lru_cache
+from io import BufferedReader
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from airflow_batch.connections import filesystem
 from airflow_batch.errors import BatchError
+from airflow_batch.formats.file_errors import FileError, explained
 from airflow_batch.formats.paths import PathError, is_url
+from airflow_batch.formats.remote import RawFile, is_object_store
 from airflow_batch.settings import MB
 
+__all__ = ["File", "FileError", "SourceChangedError", "explained", "find", "locate", "look_up"]
 
-class FileError(BatchError):
-    """A file cannot be found, read or written."""
+_MAX_DIGESTED_BYTES = 100 * MB
+"""Git hosts refuse larger files, and a digest of one would take noticeable time."""
+_DIGEST = "sha256:"
 
 
 class SourceChangedError(BatchError):
@@ -32,29 +39,55 @@ class File:
     """Absolute, or a URL."""
     size: int
     version: str
+    """An ETag, a modification time, or a digest of the content."""
     conn_id: str | None = None
     modified: str | None = field(default=None, compare=False)
 
     def current(self) -> "File | None":
-        """What is at its path now."""
-        return _look_up(self.path, self.conn_id)
+        """What is at its path now, with the same kind of version."""
+        with explained("read", self.path, self.conn_id):
+            found = look_up(self.path, self.conn_id)
+            if found and found.size == self.size and self.version.startswith(_DIGEST):
+                return _with_digest(found)
+        return found
+
+    def portable(self, folder: Path) -> "File":
+        """The file with a version that every worker agrees on, if it may be deployed with the pipeline in `folder`.
+
+        Each worker has its own clone of a DAG bundle, with its own modification times.
+        """
+        # A path such as `../data/a.csv` counts too, since `locate` leaves its dots in place.
+        if (
+            is_url(self.path)
+            or self.size > _MAX_DIGESTED_BYTES
+            or not Path(self.path).is_relative_to(folder.absolute())
+        ):
+            return self
+        with explained("read", self.path):
+            return _with_digest(self) or self
 
     @contextmanager
     def open(self, read_ahead: int = 4 * MB) -> Iterator[BinaryIO]:
-        if is_url(self.path):
-            store, key = filesystem(self.path, self.conn_id)
+        if not is_url(self.path):
+            with Path(self.path).open("rb") as stream:
+                yield stream
+            return
+        store, key = filesystem(self.path, self.conn_id)
+        if is_object_store(self.path):
             with store.open(key, "rb", block_size=read_ahead) as stream:
                 yield stream
         else:
-            with Path(self.path).open("rb") as stream:
+            with store.open(key, "rb") as remote, BufferedReader(RawFile(remote), read_ahead) as stream:
                 yield stream
 
     @contextmanager
     def explaining(self) -> Iterator[None]:
         """Blames an error in the block on a change to the file, if there was one."""
         try:
-            with explained("read", self.path):
+            with explained("read", self.path, self.conn_id):
                 yield
+        except ConnectionError:
+            raise
         except Exception:
             self.check()
             raise
@@ -68,15 +101,20 @@ class File:
             ) from None
 
 
-@contextmanager
-def explained(verb: str, path: str) -> Iterator[None]:
-    """Words the errors that another try would meet again. Others, such as a lost connection, are left to be retried."""
+def _with_digest(file: File) -> File | None:
     try:
-        yield
-    except (PermissionError, FileNotFoundError, FileExistsError, IsADirectoryError, NotADirectoryError) as error:
-        blocked = isinstance(error, FileExistsError | NotADirectoryError)
-        reason = "a file stands where its path needs a folder" if blocked else error.strerror or error
-        raise FileError(f"Cannot {verb} {path}: {reason}.") from None
+        status = Path(file.path).stat()
+        digest = _digest(file.path, (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+    except FileNotFoundError:
+        return None
+    return replace(file, version=_DIGEST + digest)
+
+
+@lru_cache(maxsize=16_384)
+def _digest(path: str, status: tuple[int, ...]) -> str:
+    """`status` only keys the cache, so that a process reads each version of a file once."""
+    with Path(path).open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()[:32]
 
 
 def locate(path: str, folder: Path, conn_id: str | None) -> str:
@@ -94,8 +132,8 @@ def locate(path: str, folder: Path, conn_id: str | None) -> str:
 def find(pattern: str, folder: Path, conn_id: str | None = None) -> list[File]:
     """The files that match, in name order. A file that is named like the pattern, `a[1].csv`, is its only match."""
     path = locate(pattern, folder, conn_id)
-    with explained("list", path):
-        if exact := _look_up(path, conn_id):
+    with explained("list", path, conn_id):
+        if exact := look_up(path, conn_id):
             return [exact]
         if not glob.has_magic(pattern):
             return []
@@ -103,11 +141,12 @@ def find(pattern: str, folder: Path, conn_id: str | None = None) -> list[File]:
             matches = _remote_matches(path, conn_id)
         else:
             escaped = locate(pattern, Path(glob.escape(str(folder.absolute()))), None)
-            matches = map(_look_up, set(glob.iglob(escaped, recursive=True)))  # noqa: PTH207 (Path.glob finds dotfiles)
+            matches = map(look_up, set(glob.iglob(escaped, recursive=True)))  # noqa: PTH207 (Path.glob finds dotfiles)
         return sorted(filter(None, matches), key=lambda file: file.path)
 
 
-def _look_up(path: str, conn_id: str | None = None) -> File | None:
+def look_up(path: str, conn_id: str | None = None) -> File | None:
+    """The file at a path that `locate` has made, or None if there is none, or a folder."""
     try:
         if is_url(path):
             store, key = filesystem(path, conn_id)

@@ -1,6 +1,5 @@
 """A work store in any object store that Airflow can reach."""
 
-import os
 from contextlib import suppress
 from io import BufferedReader
 from tempfile import SpooledTemporaryFile
@@ -15,13 +14,11 @@ class RemoteStore(Store):
     def __init__(self, location: str, conn_id: str) -> None:
         super().__init__(location)
         self._conn_id = conn_id
-        self._connect()
+        self._root = filesystem(location, conn_id or None)[1]
 
     @property
     def files(self) -> Any:
-        if self._pid != os.getpid():  # A client does not survive a fork.
-            self._connect()
-        return self._files
+        return filesystem(self.location, self._conn_id or None)[0]
 
     def address(self, key: str) -> str:
         address = super().address(key)
@@ -60,10 +57,6 @@ class RemoteStore(Store):
         with self.guard(), suppress(FileNotFoundError):
             if paths := self.files.find(self._path(key)):
                 self.files.rm(paths)
-
-    def _connect(self) -> None:
-        self._files, self._root = filesystem(self.location, self._conn_id or None)
-        self._pid = os.getpid()
 
     def _path(self, key: str) -> str:
         return f"{self._root.rstrip('/')}/{self._checked(key)}"

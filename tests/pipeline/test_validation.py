@@ -116,7 +116,7 @@ MISTAKES = [
     ("stages[1].accept", "max_failed_records", [loop("l", "a"), stage("a", accept="all")]),
     ("stages[0].config.break_on_error", "Remove one", [loop("l", "a", break_on_error=False, max_failed_records=3), stage("a")]),
     ("stages[0].config.variables", "two meanings", [loop("l", "a", variables={"item": 1}), stage("a")]),
-    ("stages[1].component", "cannot be in a loop", [loop("l", "w"), use("w", "write_file", {"data": [], "path": "a.json"})]),
+    ("stages[1].config.path", "each record would replace", [loop("l", "w"), use("w", "write_file", {"data": [], "path": "a.json"})]),
     ("stages[0].component", "only be in a loop", [setter()]),
     ("stages[1].bulk", "size, max_bytes", [loop("l", "a"), stage("a", bulk={})]),
     ("stages[1].bulk.sise", "'size'", [loop("l", "a"), stage("a", "{{records}}", bulk={"sise": 1})]),

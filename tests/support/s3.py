@@ -65,7 +65,7 @@ def s3(s3_endpoint, monkeypatch):
     """A new, empty bucket, whose connection is in the environment."""
     import boto3
 
-    # Airflow keeps one file system for each connection id, so each server has an id of its own.
+    # A connection's file system is kept for a while, so each server has an id of its own.
     conn_id = f"s3_{s3_endpoint.rpartition(':')[2]}"
     for name, value in s3_environment(s3_endpoint, conn_id).items():
         monkeypatch.setenv(name, value)

@@ -16,7 +16,7 @@ class FileSearch(Component):
     path: Annotated[str, Joined(join_pattern)] = Field(min_length=1)
     """A local path or a URL such as `s3://bucket/key`. It may be a glob, with `*`, `?`, `[a-z]` and `**`."""
     conn_id: str | None = None
-    """The Airflow connection of an object store."""
+    """The Airflow connection of an object store or an SFTP server."""
     missing_ok: bool = False
     """Whether no match is an empty list rather than an error."""
     wait: Duration = 0
@@ -32,6 +32,10 @@ class FileSearch(Component):
         return Traits(waits=True)
 
     def matches(self, context: StageContext) -> list[File]:
+        """The files to read, each with a version that holds on every worker."""
+        return [file.portable(context.folder) for file in self._found(context)]
+
+    def _found(self, context: StageContext) -> list[File]:
         files = find(self.path, context.folder, self.conn_id)
         if files or self.missing_ok:
             return files
@@ -58,6 +62,6 @@ class ListFiles(FileSearch):
         listing = context.new_list()
         listing.extend(
             {"path": file.path, "name": posixpath.basename(file.path), "size": file.size, "modified": file.modified}
-            for file in self.matches(context)
+            for file in self._found(context)
         )
         return listing.finish()

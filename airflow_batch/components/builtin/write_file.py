@@ -1,11 +1,12 @@
 """The `write_file` component."""
 
-from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
-from airflow_batch.components.base import Component, Joined, StageContext, Traits
+from airflow_batch.components.base import Component, Joined, Placement, StageContext, Traits
+from airflow_batch.expressions import has_template
 from airflow_batch.formats.atomic import create
 from airflow_batch.formats.compression import compressing
 from airflow_batch.formats.files import locate
@@ -20,7 +21,6 @@ class WriteFile(Component):
     The output is `{path, count}`. Missing folders are made, and a file that is already there is replaced.
     """
 
-    allowed: ClassVar[Literal["outside_loops"]] = "outside_loops"
     example: ClassVar[dict[str, Any]] = {
         "stages": [
             {"id": "save", "component": "write_file", "config": {"data": "{{input.orders}}", "path": "out/orders.csv"}}
@@ -34,13 +34,19 @@ class WriteFile(Component):
     path: Annotated[str, Joined(join_path)] = Field(min_length=1)
     """A local path or a URL such as `s3://bucket/key`. A final `.gz` or `.zst` compresses the file."""
     conn_id: str | None = None
-    """The Airflow connection of an object store."""
+    """The Airflow connection of an object store or an SFTP server."""
     format: FormatName | None = None
     """By default the file's extension tells."""
     columns: list[str] | dict[str, ColumnType] | None = None
     """The keys to write, in order, with or without their types. By default all, in order of first appearance."""
     escape_formulas: bool = True
     """CSV and TSV: whether text that a spreadsheet would run as a formula gets a leading `'`."""
+
+    @classmethod
+    def problems(cls, config: Mapping[str, Any], placement: Placement) -> Iterator[tuple[str, str]]:
+        if placement.in_loop and isinstance(config.get("path"), str) and not has_template(config["path"]):
+            message = "In a loop, each record would replace the file of the one before it."
+            yield "path", f"{message} Put a value of the record in the path, or write the loop's output after the loop."
 
     @classmethod
     def traits(cls, config: Mapping[str, Any]) -> Traits:

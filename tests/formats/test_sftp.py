@@ -1,0 +1,99 @@
+import os
+import random
+
+import pytest
+
+from airflow_batch import retries
+from airflow_batch.connections import ConnectionSetupError
+from airflow_batch.formats.atomic import create
+from airflow_batch.formats.file_errors import FileConnectionError, FileError
+from airflow_batch.formats.files import find
+from airflow_batch.settings import MB
+from tests.support.files import cut_small
+from tests.support.running import run, stage
+
+DATA = [{"id": f"row {index}"} for index in range(20)]
+
+
+def upload(sftp, name, content, error=None):
+    with create(sftp.url(name), sftp.conn_id) as stream:
+        stream.write(content)
+        if error:
+            raise error
+
+
+def round_trip(sftp, folder, name):
+    where = {"path": sftp.url(f"out/new/{name}"), "conn_id": sftp.conn_id}
+    moved = {"from": where["path"], "to": sftp.url("done/"), "conn_id": sftp.conn_id}
+    stages = [
+        stage("save", "write_file", {"data": DATA, **where}),
+        stage("move", "move_file", moved, depends_on=["save"]),
+        stage("read", "read_file", where | {"path": sftp.url("**/a*")}, depends_on=["move"]),
+    ]
+    with cut_small(32, 100):
+        assert run({"stages": stages}, folder) == DATA
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.csv", "a.json.gz", "a.parquet", "a #1?.xlsx"])
+def test_a_file_is_written_moved_and_read(sftp, tmp_path, name):
+    round_trip(sftp, tmp_path, name)
+    assert sftp.listing() == [f"done/{name}"]
+
+
+@pytest.mark.parametrize("request_name", ["write", "rename", "read"])
+def test_a_lost_connection_is_retried_by_default(sftp, tmp_path, monkeypatch, request_name):
+    monkeypatch.setattr(retries.RetryPolicy, "pause_after", lambda *_: 0)
+    sftp.drops = [request_name] * 2
+    round_trip(sftp, tmp_path, "a.jsonl")
+    assert sftp.drops == []
+
+
+def test_a_connection_that_was_closed_while_idle_is_opened_again(sftp):
+    upload(sftp, "a.bin", b"1")
+    sftp.hang_up()
+    with pytest.raises(FileConnectionError):
+        upload(sftp, "a.bin", b"2")
+    upload(sftp, "a.bin", b"3")
+    assert (sftp.root / "a.bin").read_bytes() == b"3"
+
+
+@pytest.mark.parametrize("replaces_on_rename", [True, False])
+def test_a_file_is_replaced_whole_or_not_at_all(sftp, replaces_on_rename):
+    sftp.replaces_on_rename = replaces_on_rename
+    upload(sftp, "a.bin", b"old")
+    with pytest.raises(KeyboardInterrupt):
+        upload(sftp, "a.bin", b"cut off", KeyboardInterrupt)
+    assert (sftp.listing(), (sftp.root / "a.bin").read_bytes()) == (["a.bin"], b"old")
+    upload(sftp, "a.bin", content := random.Random(1).randbytes(5 * MB))
+    assert sftp.listing() == ["a.bin"]
+    with find(sftp.url("a.bin"), sftp.root, sftp.conn_id)[0].open() as stream:
+        assert stream.read() == content
+
+
+def test_what_a_dead_writer_left_is_removed_after_a_day(sftp):
+    old, recent = (f".b.csv.{digit * 16}.partial" for digit in "01")
+    for name in (old, recent):
+        (sftp.root / name).touch()
+    os.utime(sftp.root / old, (1, 1))
+    upload(sftp, "a.bin", b"1")
+    assert sftp.listing() == [recent, "a.bin"]
+
+
+def test_refusals_are_explained(sftp, monkeypatch):
+    with pytest.raises(ConnectionSetupError, match="needs conn_id"):
+        find(sftp.url("a"), sftp.root)
+    monkeypatch.setenv(variable := f"AIRFLOW_CONN_{sftp.conn_id.upper()}", sftp.connection("wrong"))
+    with pytest.raises(FileError, match="Permission denied"):
+        upload(sftp, "a.bin", b"1")
+    monkeypatch.setenv(variable, sftp.connection())
+    (sftp.root / "folder").mkdir()
+    with pytest.raises(FileError, match="is a folder"):
+        upload(sftp, "folder", b"1")
+    assert sftp.listing() == []
+
+
+def test_a_server_that_is_down_is_unreachable(sftp):
+    sftp.stop_listening()
+    with pytest.raises(FileConnectionError) as caught:
+        upload(sftp, "a.bin", b"1")
+    assert (caught.value.unreachable, caught.value.repeatable) == (True, True)
