@@ -11,6 +11,8 @@ from tests.support.running import plain
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_case(case, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    for name, text in (case.env or {}).items():
+        monkeypatch.setenv(name, text)
 
     def run():
         pipeline = load_pipeline(lay_out(case, tmp_path))

@@ -15,12 +15,13 @@ from airflow_batch.engine.scope import Scope
 from airflow_batch.engine.state.manifest import Manifest, Schedule, StoredRun
 from airflow_batch.engine.state.plans import latest_plan
 from airflow_batch.engine.state.watermarks import read_watermark
+from airflow_batch.engine.variables import pin_variables, variables_of
 from airflow_batch.errors import BatchError
 from airflow_batch.expressions import Tree, literal, references, struct
 from airflow_batch.lists.packing import Packed, unpack
-from airflow_batch.pipeline import Pipeline, Stage, parse_pipeline, resolve_input
+from airflow_batch.pipeline import Pipeline, Stage, rebuild_pipeline, resolve_input
 from airflow_batch.store import Store
-from airflow_batch.values import encode
+from airflow_batch.values import decode, encode
 
 
 @dataclass(frozen=True)
@@ -32,9 +33,8 @@ class Run(StoredRun):
         """The run, with the file that it pinned even if the `current` one has been edited since."""
         manifest = stored.manifest
         if manifest.path is not None and manifest.digest != current.digest:
-            current = parse_pipeline(
-                stored.store.require(f"{stored.folder}/file-{manifest.digest}.json", str), current.path
-            )
+            sources = decode(stored.store.require(f"{stored.folder}/file-{manifest.digest}.json", msgspec.Raw))
+            current = rebuild_pipeline(sources, current.path)
         return cls(stored.store, manifest, current)
 
     def stage(self, stage_id: str) -> Stage:
@@ -51,6 +51,8 @@ class Run(StoredRun):
         roots = {"run": literal(self._facts())}
         if any(path[:1] == ("input",) for path in paths):
             roots["input"] = literal(self.input())
+        if names := {path[1] for path in paths if path[:1] == ("var",)}:
+            roots["var"] = literal(variables_of(names, self.pipeline, self.manifest.variables))
         reports = {
             stage_id: self._report(stage_id, wanted)
             for stage_id in (self.pipeline.stages if readable is None else readable)
@@ -124,6 +126,8 @@ def begin_redrive(stored: StoredRun, pipeline: Pipeline | None, generation: int)
 def _save_manifest(store: Store, manifest: Manifest, pipeline: Pipeline | None, given: dict[str, Any]) -> StoredRun:
     run = StoredRun(store, manifest)
     text = encode(resolve_input(pipeline, given) if pipeline else given)
+    if pipeline:
+        manifest.variables = pin_variables(pipeline, manifest.variables)
     manifest.input_digest = _digest(text)
     store.put(f"{run.folder}/input-{manifest.input_digest}.json", text, durable=True)
     if pipeline:
@@ -134,7 +138,7 @@ def _save_manifest(store: Store, manifest: Manifest, pipeline: Pipeline | None, 
         ]
         if pipeline.spec.watermark and manifest.watermark is None:
             manifest.watermark = read_watermark(store, pipeline.name, pipeline.spec.watermark.initial)
-        store.save(f"{run.folder}/file-{manifest.digest}.json", pipeline.text, durable=True)
+        store.save(f"{run.folder}/file-{manifest.digest}.json", pipeline.sources(), durable=True)
     store.save(f"{run.home}/pin.json", manifest, durable=True)
     return run
 

@@ -3,7 +3,13 @@
 from airflow_batch.pipeline.discovery import find_pipelines
 from airflow_batch.pipeline.inputs import parse_setting, read_json, resolve_input
 from airflow_batch.pipeline.json_schema import pipeline_schema
-from airflow_batch.pipeline.loading import build_pipeline, load_pipeline, parse_pipeline, pipeline_name
+from airflow_batch.pipeline.loading import (
+    build_pipeline,
+    load_pipeline,
+    parse_pipeline,
+    pipeline_name,
+    rebuild_pipeline,
+)
 from airflow_batch.pipeline.model import Pipeline, Stage
 from airflow_batch.pipeline.problems import InvalidInputError, InvalidPipelineError, Problem
 
@@ -21,5 +27,6 @@ __all__ = [
     "pipeline_name",
     "pipeline_schema",
     "read_json",
+    "rebuild_pipeline",
     "resolve_input",
 ]

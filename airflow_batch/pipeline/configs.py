@@ -1,7 +1,7 @@
 """A stage's config: its types are checked, and each field is parsed as its mark says."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -25,7 +25,7 @@ from airflow_batch.expressions.tree import ROOT
 from airflow_batch.pipeline.nodes import StageNode
 from airflow_batch.pipeline.problems import Problems
 from airflow_batch.pipeline.references import ReferenceChecker
-from airflow_batch.pipeline.shapes import check_shape, fields_of
+from airflow_batch.pipeline.shapes import check_shape, fields_of, models_in
 from airflow_batch.schemas import Location
 
 
@@ -83,7 +83,10 @@ def parse_fields(node: StageNode, checker: ReferenceChecker) -> None:
             case Verbatim():
                 tree = argument = literal(written)
             case Expression():
-                tree, argument = _expressions(written, at, mark, checker)
+                tree, argument = _expressions(written, at, mark, checker, _verbatim_keys(field))
+            case Joined(join, roots) if roots:
+                tree = replace(checker, further_roots=roots).template(written, at, join)
+                argument = literal(written) if any(path and path[0] in roots for path in references(tree)) else tree
             case _:
                 tree = argument = checker.template(written, at, mark.join if mark else None)
         node.trees[key], node.arguments[key] = tree, argument
@@ -102,7 +105,15 @@ def _parser(mark: Expression) -> Callable[[str], Tree]:
     return mark.parse or parse_expression
 
 
-def _expressions(written: Any, at: Location, mark: Expression, checker: ReferenceChecker) -> tuple[Tree, Tree]:
+def _verbatim_keys(field: FieldInfo) -> set[str]:
+    """The members of an object of expressions that are none themselves."""
+    members = (member for model in models_in(field.annotation) for member in fields_of(model).items())
+    return {key for key, member in members if isinstance(mark_of(member), Verbatim)}
+
+
+def _expressions(
+    written: Any, at: Location, mark: Expression, checker: ReferenceChecker, verbatim: Collection[str] = ()
+) -> tuple[Tree, Tree]:
     """The field's tree, and its part of the argument, in which expressions stay unevaluated."""
     if isinstance(written, str):
         tree = replace(checker, further_roots=mark.roots or ()).parse(_parser(mark), written, at)
@@ -112,6 +123,15 @@ def _expressions(written: Any, at: Location, mark: Expression, checker: Referenc
                 checker.structure.problems.add(at, message, f"Did you mean {mark.fields[-1]}.{name}?")
         return tree, quote(tree)
     if isinstance(written, dict):
-        tree = struct({key: _expressions(member, (*at, key), mark, checker)[1] for key, member in written.items()})
+        tree = struct(
+            {
+                key: literal(member) if key in verbatim else _expressions(member, (*at, key), mark, checker)[1]
+                for key, member in written.items()
+            }
+        )
+        return tree, tree
+    if isinstance(written, list):
+        members = [_expressions(member, (*at, place), mark, checker)[1] for place, member in enumerate(written)]
+        tree = Tree("list", tuple(members))
         return tree, tree
     return literal(written), literal(written)

@@ -66,7 +66,7 @@ def parse_setting(pipeline: Pipeline, setting: str) -> tuple[str, Any]:
     if not (key and equals):
         raise InvalidInputError(f"A setting is written KEY=VALUE, but this is {setting!r}.")
     schema, problems = pipeline.spec.input or {}, Problems(f"--set {key}")
-    declared = _properties(schema).get(key, {}).get("type")
+    declared = properties_of(schema).get(key, {}).get("type")
     if declared == "string":
         return key, text
     with suppress(CannotContinueError):
@@ -101,7 +101,7 @@ def check_schemas(spec: PipelineSpec, problems: Problems) -> bool:
         problems.add(("input", "type"), "A run's input is always an object.", "Declare its keys under `properties`.")
     _check_keywords(spec.input, problems)
     for key in spec.input.get("required", ()) if spec.schedule is not None else ():
-        if "default" not in _properties(spec.input).get(key, {}):
+        if "default" not in properties_of(spec.input).get(key, {}):
             message = f"A scheduled run has nobody to ask for the required input {key!r}."
             problems.add(("input", "properties", key), message, "Give it a default.")
     return True
@@ -117,7 +117,7 @@ def _check_keywords(schema: dict[str, Any], problems: Problems) -> None:
         elif "properties" not in schema and key not in _KEYWORDS | _OTHER_KEYWORDS and not key.startswith(("$", "x-")):
             suggestion = f'The input is a JSON Schema: write {{"properties": {{"{key}": {{"default": ...}}}}}}.'
             problems.add(("input", key), f"{key!r} declares nothing here.", suggestion)
-    for name, member in _properties(schema).items():
+    for name, member in properties_of(schema).items():
         for key in get_close_matches("default", member, cutoff=0.8) if "default" not in member else ():
             problems.unknown(("input", "properties", name, key), "keyword", key, ["default"])
 
@@ -143,7 +143,7 @@ def _check_schema(key: str, schema: dict[str, Any] | None, problems: Problems) -
 
 def _defaults(schema: dict[str, Any], at: Location, names: Location) -> Iterator[tuple[Location, Location, Any]]:
     """Each default: where it is declared, the keys under which it goes, and its value."""
-    for name, member in _properties(schema).items():
+    for name, member in properties_of(schema).items():
         place = (*at, "properties", name), (*names, name)
         if "default" in member:
             yield *place, member["default"]
@@ -154,13 +154,13 @@ def _with_defaults(schema: dict[str, Any], value: Any, root: dict[str, Any]) -> 
     if not isinstance(value, dict):
         return value
     filled = dict(value)
-    for name, member in _properties(schema, root).items():
+    for name, member in properties_of(schema, root).items():
         if name in value or "default" in member:
             filled[name] = _with_defaults(member, value[name] if name in value else deepcopy(member["default"]), root)
     return filled
 
 
-def _properties(schema: dict[str, Any], root: dict[str, Any] | None = None) -> dict[str, dict[str, Any]]:
+def properties_of(schema: dict[str, Any], root: dict[str, Any] | None = None) -> dict[str, dict[str, Any]]:
     members = {name: member for name, member in schema.get("properties", {}).items() if isinstance(member, dict)}
     return {name: _inherited(member, root or schema) | member for name, member in members.items()}
 

@@ -14,6 +14,8 @@ from airflow_batch.schemas import Location
 from airflow_batch.settings import MB
 from airflow_batch.values import MAX_NESTING, decode, encode
 
+MAX_FILE_MB = 16
+"""The size of a pipeline file or a test file."""
 TOO_DEEP = f"Arrays and objects are nested more than {MAX_NESTING} levels deep."
 
 _TOKEN = re.compile(r'"(?:[^"\\\n]++|\\.)*+"?|[][{},\n]|[^][{},:"\s]+')

@@ -1,13 +1,16 @@
 """Runs every check on a document, and links its stages into a `Pipeline`."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from airflow_batch.components.base import Component
+from airflow_batch.components.builtin.include import Include
 from airflow_batch.expressions import Tree, literal, parse_condition, parse_expression, parse_template, struct
 from airflow_batch.pipeline.configs import check_config, parse_fields
+from airflow_batch.pipeline.included_inputs import IncludedInput
 from airflow_batch.pipeline.inputs import check_schemas, declared_inputs
 from airflow_batch.pipeline.model import Pipeline, Stage
 from airflow_batch.pipeline.nodes import StageNode, read_stages
@@ -18,11 +21,15 @@ from airflow_batch.pipeline.schedules import check_schedule
 from airflow_batch.pipeline.shapes import salvage
 from airflow_batch.pipeline.spec import PipelineSpec
 from airflow_batch.pipeline.structure import Structure
+from airflow_batch.schemas import Location
 from airflow_batch.values import kind_of
 
+Includer = Callable[[str, Location], Pipeline | None]
+"""Gives the pipeline at a path that is written at some place, or reports why it cannot."""
 
-def link(document: Any, name: str, path: Path, text: str, problems: Problems) -> Pipeline:
-    """The pipeline, which is of use only if there are no problems."""
+
+def link(document: Any, name: str, path: Path, text: str, problems: Problems, include: Includer) -> Pipeline:
+    """The pipeline, which is of use only if there are no problems. Its includes are not yet expanded."""
     spec, invalid, nodes = _read(document, problems)
     check_schedule(spec, invalid, problems)
     inputs = declared_inputs(spec.input) if check_schemas(spec, problems) else None
@@ -36,6 +43,9 @@ def link(document: Any, name: str, path: Path, text: str, problems: Problems) ->
     structure = Structure(nodes, problems)
     checker = ReferenceChecker(structure, inputs, has_watermark=spec.watermark is not None or "watermark" in invalid)
     unlinked = {node: _parse_stage(node, replace(checker, stage=node)) for node in nodes}
+    for node in nodes:
+        if node.model is Include and not node.invalid_config:
+            unlinked[node] = replace(unlinked[node], included=_included(node, include, problems))
     if "result" in spec.model_fields_set:
         result = checker.template(spec.result, ("result",))
     else:
@@ -49,7 +59,7 @@ def link(document: Any, name: str, path: Path, text: str, problems: Problems) ->
         return replace(unlinked[node], loop_stages=loop_stages, on_complete=on_complete, needs=frozenset(node.needs))
 
     stages = {node.id: linked(node) for node in structure.ordered()}
-    return Pipeline(name, path, text, spec, stages, result, watermark_next)
+    return Pipeline(name, path, text, spec, stages, result, watermark_next, variables=checker.variables)
 
 
 def _read(document: Any, problems: Problems) -> tuple[PipelineSpec, set[str], list[StageNode]]:
@@ -64,6 +74,19 @@ def _read(document: Any, problems: Problems) -> tuple[PipelineSpec, set[str], li
     return *salvage(PipelineSpec, document, stand_ins, (), problems), nodes
 
 
+def _included(node: StageNode, include: Includer, problems: Problems) -> Pipeline | None:
+    config, at = node.spec.config, node.at("config", "path")
+    if any(Include.problems(config, node.placement)) or (included := include(config["path"], at)) is None:
+        return None
+    if included.spec.watermark:
+        message = f"{included.path.name} has a watermark, which only the pipeline that is run can keep."
+        problems.add(at, message, "Move it here, and pass run.watermark as an input.")
+    if isinstance(written := config.get("input", {}), dict):
+        for place, message, suggestion in IncludedInput(included).mistakes(written):
+            problems.add(node.at("config", "input", *place), message, suggestion)
+    return included
+
+
 def _parse_stage(node: StageNode, checker: ReferenceChecker) -> Stage:
     spec, structure = node.spec, checker.structure
     structure.follow_depends_on(node)
@@ -73,6 +96,8 @@ def _parse_stage(node: StageNode, checker: ReferenceChecker) -> Stage:
 
     def of_bulk(key: str) -> Tree | None:
         text = getattr(spec.bulk, key, None)
+        if text is None and key == "results" and spec.bulk and spec.into is not None:
+            text = "@"  # Each record needs a result of its own, so the output must be the list of them.
         return (
             None if text is None else replace(checker, group=True).parse(parse_expression, text, node.at("bulk", key))
         )

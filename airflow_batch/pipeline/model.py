@@ -1,7 +1,7 @@
 """A valid pipeline, with its templates parsed and its stages linked: what the engine and the DAG factory work from."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from hashlib import sha256
 from pathlib import Path
@@ -11,6 +11,7 @@ from airflow_batch.components.base import Component, Placement, Traits
 from airflow_batch.expressions import Tree
 from airflow_batch.pipeline.spec import PipelineSpec, StageSpec
 from airflow_batch.retries import RetryPolicy
+from airflow_batch.values import encode
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +36,12 @@ class Stage:
 
     An `on_complete` stage needs its loop and the stage before it.
     """
+    sets_value: bool = True
+    """Whether its output becomes `record.value` in a loop. The stages of an included file leave that alone."""
+    folder: Path | None = None
+    """Where its relative paths start, if it comes from an included file."""
+    included: "Pipeline | None" = None
+    """The file that an `include` names, until the stages of that file have taken its place."""
 
     @property
     def id(self) -> str:
@@ -74,6 +81,12 @@ class Stage:
         """Whether this stage, or one that runs inside its tasks, waits for another system or the user's code."""
         return any(stage.traits.waits for stage in self.family())
 
+    def with_trees(self, change: Callable[[Tree], Tree]) -> "Stage":
+        """The stage with `change` made to each of its own trees."""
+        single = {each.name: tree for each in fields(self) if isinstance(tree := getattr(self, each.name), Tree)}
+        changed: dict[str, Any] = {name: change(tree) for name, tree in single.items()}
+        return replace(self, trees={name: change(tree) for name, tree in self.trees.items()}, **changed)
+
     def family(self) -> Iterator["Stage"]:
         """This stage and all that run inside its tasks."""
         yield self
@@ -92,6 +105,10 @@ class Pipeline:
     """The stages that are in no loop, each after all that it needs."""
     result: Tree
     watermark_next: Tree | None = None
+    variables: Mapping[str, bool] = field(default_factory=dict, kw_only=True)
+    """The Airflow Variables that it reads, and whether each must exist."""
+    included_texts: Mapping[str, str] = field(default_factory=dict, kw_only=True)
+    """The text of each file that it includes, at any depth, by its path from this file's folder."""
 
     @property
     def folder(self) -> Path:
@@ -99,7 +116,13 @@ class Pipeline:
 
     @property
     def digest(self) -> str:
-        return sha256(self.text.encode()).hexdigest()[:16]
+        """Changes with the file, and with any that it includes."""
+        included = encode(self.included_texts) if self.included_texts else b""
+        return sha256(self.text.encode() + included).hexdigest()[:16]
+
+    def sources(self) -> dict[str, str]:
+        """Each file's text by its path, this file first: all that `rebuild_pipeline` needs."""
+        return {self.path.name: self.text, **self.included_texts}
 
     def must_succeed_for(self, stage: Stage) -> frozenset[str]:
         """An `on_complete` stage runs whatever became of its loop, and of the stages before it in that list."""

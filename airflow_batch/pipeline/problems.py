@@ -57,7 +57,7 @@ class Problems:
         self.found: list[Problem] = []
 
     def add(self, location: Location, message: str, suggestion: str = "", *, line: int | None = None) -> None:
-        if len(self.found) == MAX_PROBLEMS:
+        if len(self.found) >= MAX_PROBLEMS:
             raise self.fatal((), f"Checking stopped after {MAX_PROBLEMS} problems.")
         if (problem := Problem(self.file, line, location, message, suggestion)) not in self.found:
             self.found.append(problem)

@@ -1,7 +1,7 @@
 """What an expression may read, given where it stands."""
 
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -35,12 +35,18 @@ class ReferenceChecker:
     labels: bool = False
     """The expression is a loop's `label`."""
     further_roots: tuple[str, ...] = ()
+    variables: dict[str, bool] = field(default_factory=dict)
+    """The Airflow Variables that have been read so far, and whether each must exist. Copies of a checker share it."""
 
     def parse(self, parser: Callable[[Any], Tree], written: Any, at: Location) -> Tree:
         """The tree of `written`, with its references checked. After a syntax error, a stand-in."""
         try:
             tree = parser(written)
-            findings = [found for path in dict.fromkeys(references(tree)) if (found := self._finding(path))]
+            paths = list(references(tree))
+            findings = [found for path in paths if (found := self._finding(path))]
+            for name in (path[1] for path in paths if path[:1] == ("var",) and path[1:]):
+                is_required = any(path[:2] == ("var", name) for path in references(_without_not_null(tree)))
+                self.variables[name] = is_required or self.variables.get(name, False)
             findings += sought_in_data(
                 tree, written, self.stage, self._is_surely_ours, is_condition=bool(self.further_roots)
             )
@@ -70,6 +76,8 @@ class ReferenceChecker:
                 return stage_id in self.structure.by_id and report in ForEach.reports
             case ("input", name, *_):
                 return name in (self.inputs or ()) and name not in _EXTENSIONS
+            case ("var", name):
+                return name not in _EXTENSIONS
             case ("run", name, *_):
                 return name in RUN and name != "id"
             case ("record", "value", *_):
@@ -84,6 +92,12 @@ class ReferenceChecker:
                 what = "`stages` must be followed by an id" if path else "The expression must start at a root"
                 return f"{what}, so that it is known which stages run first.", "Write stages.ID.output or input.NAME."
             case (root, *_) if root in self.further_roots:
+                return None
+            case ("var",):
+                return "`var` must be followed by a name, so that it is known which to read.", "Write var.NAME."
+            case ("var", name, _, *_):
+                return f"var.{name} is text, and has no fields.", f"If it holds JSON, write from_json(var.{name})."
+            case ("var", _):
                 return None
             case ("input", *rest):
                 return None if self.inputs is None else _member("input", rest, self.inputs)
@@ -149,7 +163,7 @@ class ReferenceChecker:
             if word in names:
                 return f"Did you mean {root}.{word}{'.output' * (root == 'stages')}?"
         of_loops = ["context", "records" if self.group else "record"] if self._loops() else []
-        suggestion = did_you_mean(word, ["input", "stages", "run", *of_loops, *self.further_roots])
+        suggestion = did_you_mean(word, ["input", "stages", "run", "var", *of_loops, *self.further_roots])
         if self.further_roots and suggestion.startswith("Known"):
             return f"Did you mean {self.further_roots[0]}.{word}? Text goes in single quotes: '{word}'."
         return suggestion
@@ -157,6 +171,11 @@ class ReferenceChecker:
 
 def context_names(loop: StageNode) -> list[str]:
     return [loop.setting("item_variable"), loop.setting("index_variable"), *loop.setting("variables")]
+
+
+def _without_not_null(tree: Tree) -> Tree:
+    is_not_null = tree.kind == "call" and tree.value == "not_null"
+    return literal(None) if is_not_null else tree.over(map(_without_not_null, tree.children))
 
 
 def _member(parent: str, rest: list[str], known: Collection[str]) -> Finding:

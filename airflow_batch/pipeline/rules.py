@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from airflow_batch.components.builtin.foreach import FAILURE_LIMITS
+from airflow_batch.components.builtin.include import Include
 from airflow_batch.durations import seconds
 from airflow_batch.errors import did_you_mean
 from airflow_batch.pipeline.nodes import StageNode
@@ -47,19 +48,24 @@ def _own_keys(stage: StageNode) -> Iterator[Violation]:
     for key in ("retry", "timeout", "effects") if stage.is_loop else ():
         if getattr(spec, key) is not None:
             yield (key,), f"`{key}` applies to calls, and a loop makes none itself.", "Move it to the loop's stages."
+    for key in ("retry", "timeout", "effects", "rate_limit") if stage.model is Include else ():
+        if getattr(spec, key) is not None:
+            yield (key,), f"`{key}` applies to calls, and an include makes none itself.", "Move it into that file."
+    if spec.into == "":
+        yield ("into",), "`into` needs the name of a key.", ""
     if spec.bulk is None:
         return
     if stage.loop and stage.model and not stage.model.takes_bulk:
         yield ("bulk",), f"A {stage.kind} stage takes one record at a time.", "Remove bulk."
     if spec.bulk.size is None and spec.bulk.max_bytes is None:
         yield ("bulk",), "A group needs a limit.", "Give size, max_bytes or both."
-    if spec.bulk.error is not None and spec.bulk.results is None:
+    if spec.bulk.error is not None and spec.bulk.results is None and spec.into is None:
         yield ("bulk", "error"), "`error` looks at each of the `results`, and there are none.", "Give results too."
 
 
 def _outside_loops(stage: StageNode) -> Iterator[Violation]:
-    for key in ("accept", "rate_limit", "bulk"):
-        if getattr(stage.spec, key) not in (None, "no_failures"):
+    for key in ("accept", "rate_limit", "bulk", "into"):
+        if getattr(stage.spec, key) != ("no_failures" if key == "accept" else None):
             yield (key,), f"`{key}` is only for a loop's stages.", _PUT_IN_LOOP
     if stage.model and stage.model.allowed == "in_loops":
         yield ("component",), f"A {stage.kind} stage can only be in a loop.", _PUT_IN_LOOP
@@ -75,8 +81,15 @@ def _in_loop(stage: StageNode, loop: StageNode) -> Iterator[Violation]:
         yield ("accept",), message, "Give the loop max_failed_records (-1 is no limit) or max_failed_percent."
     if stage.completes and stage.spec.bulk:
         yield ("bulk",), "An on_complete stage runs once, right after its loop.", "Remove bulk."
+    if stage.spec.into is not None and _leaves_value_alone(stage):
+        yield ("into",), "This stage has no output to add to the record.", "Remove into."
     if stage.model and (field := stage.model.variable_field) and field not in stage.invalid_config:
         yield from _assignment(stage, loop, field)
+
+
+def _leaves_value_alone(stage: StageNode) -> bool:
+    is_gate = stage.kind == "filter" and "items" not in stage.spec.config
+    return bool(is_gate or stage.completes or (stage.model and stage.model.variable_field))
 
 
 def _assignment(stage: StageNode, loop: StageNode, field: str) -> Iterator[Violation]:

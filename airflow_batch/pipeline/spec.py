@@ -72,6 +72,8 @@ class StageSpec(Spec):
     """The most calls of a loop stage over all the run's tasks, such as "10/s" or "600/m"."""
     bulk: Bulk | None = None
     """Runs a loop stage once per group of records."""
+    into: str | None = _since_format_2()
+    """In a loop: `record.value` stays, and gains the stage's output under this key."""
     effects: bool | None = _since_format_2()
     """Whether its calls change anything outside the run. By default that is derived from its config."""
 

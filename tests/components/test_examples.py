@@ -20,8 +20,8 @@ def expected(value):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_the_example_is_valid_and_the_config_is_described(name, tmp_path):
-    pipeline = {"stages": MODELS[name].example["stages"]}
-    assert name in [stage.component for stage in lay_out(pipeline, tmp_path).spec.stages]
+    pipeline, files = {"stages": MODELS[name].example["stages"]}, MODELS[name].example.get("files")
+    assert name in [stage.component for stage in lay_out(pipeline, tmp_path, files).spec.stages]
     assert list(Schema(pipeline_schema()).violations(pipeline)) == []
     assert [key for key, field in MODELS[name].model_fields.items() if not field.description] == []
 

@@ -21,6 +21,8 @@ class Case:
     exit: int = 0
     mentions: list | tuple = ()
     writes: dict | None = None
+    file: str = PIPELINE_FILE
+    env: dict | None = None
 
     def __str__(self):
         return f"{self.topic}: {self.name}"
@@ -36,10 +38,10 @@ CASES = [
 def lay_out(case, folder):
     """Writes the case's files, and returns the path of its pipeline. Its handlers write to the working directory."""
     text = case.pipeline if isinstance(case.pipeline, str) else json.dumps(case.pipeline, indent=2)
-    for name, content in {PIPELINE_FILE: text, **(case.files or {})}.items():
+    for name, content in {case.file: text, **(case.files or {})}.items():
         (path := folder / name).parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content.encode() if isinstance(content, str) else base64.b64decode(content["base64"]))
-    return folder / PIPELINE_FILE
+    return folder / case.file
 
 
 def same(want, got):

@@ -40,6 +40,7 @@ class BulkStage:
         assert bulk is not None
         self.size, self.max_bytes = bulk.size, bulk.max_bytes
         self._id, self._caller, self._argument, self._results, self._error = stage.id, caller, argument, results, error
+        self._into = stage.spec.into
         self._isolates = stage.component.isolates if bulk.isolate is None else bulk.isolate
 
     def measure(self, value: Any) -> int:
@@ -91,7 +92,7 @@ class BulkStage:
             raise error
         await self._caller.succeeded(record.value, result)
         if self._results:
-            record.value = result
+            record.value = result if self._into is None else {**record.value, self._into: result}
 
 
 def _rejection(message: Any, result: Any) -> str:

@@ -23,6 +23,7 @@ from airflow_batch.engine.calls.executors import ThreadExecutor
 from airflow_batch.engine.loop.blocks import Record
 from airflow_batch.engine.loop.body import RECORDS, Body, BoundStage, Nested
 from airflow_batch.engine.loop.bulk import BulkStage, OverGroup
+from airflow_batch.engine.loop.into import IntoError
 from airflow_batch.expressions import Program, Tree
 from airflow_batch.stats import FILTERED, SUCCEEDED
 
@@ -197,6 +198,8 @@ class _SectionWriter:
             f"record = {self._constant(Record)}(block, position, {body.value}, {_tuple(self._carried())}, before)"
         )
         with self._for_accepted(ahead):
+            if (into := ahead.stage.spec.into) is not None:
+                self._check_takes_key(into)
             if isinstance(ahead.operation, Call) and ahead.operation.per_record:
                 self._line(f"record.argument = {self._program.value(ahead.operation.argument)}")
             if bulk.max_bytes:
@@ -239,8 +242,12 @@ class _SectionWriter:
         body, program, operation = self._body, self._program, bound.operation
         runtime = self._constant(body.runtime)
         output = bound.locals["output"]
-        targets = [body.value] if sets_value else []
-        if output in body.reads:
+        into, sets_value = bound.stage.spec.into, sets_value and bound.stage.sets_value
+        targets = [body.value] if sets_value and into is None else []
+        if into is not None:
+            self._check_takes_key(into)
+            self._line(f"{output} = None")
+        if output in body.reads or into is not None:
             targets.append(output)
         assign = " = ".join(targets or ["result"])
         if bound.stage.calls_per_second and not isinstance(operation, Call):
@@ -258,7 +265,21 @@ class _SectionWriter:
             case Call():
                 self._call(bound, operation, assign)
             case Nested():
-                self._nested(bound, operation)
+                self._nested(bound, operation, sets_value=sets_value)
+        if into is not None and not isinstance(operation, Nested):
+            self._set_value(bound, output)
+
+    def _check_takes_key(self, into: str) -> None:
+        """This comes before the stage's call, which would otherwise have its effects and then lose its output."""
+        value = self._body.value
+        with self._block(f"if {self._constant(type)}({value}) is not {self._constant(dict)}:"):
+            self._line(f"raise {self._constant(IntoError.of)}({self._constant(into)}, {value})")
+
+    def _set_value(self, bound: BoundStage, output: str) -> None:
+        value, into = self._body.value, bound.stage.spec.into
+        self._line(
+            f"{value} = {output}" if into is None else f"{value} = {{**{value}, {self._constant(into)}: {output}}}"
+        )
 
     def _evaluated(self, tree: Tree) -> str:
         value, runtime = self._program.value(tree), self._body.runtime
@@ -288,7 +309,7 @@ class _SectionWriter:
             with self._block(f"if result is not {self._constant(UNCHANGED)}:"):
                 self._line(f"{assign} = result")
 
-    def _nested(self, bound: BoundStage, operation: Nested) -> None:
+    def _nested(self, bound: BoundStage, operation: Nested, *, sets_value: bool) -> None:
         runner = self._constant(self._nested_runner(operation.body))
         config = self._program.value(operation.config)
         self._line(f"result, failure = await {runner}({config}, {_tuple(operation.body.outer)})")
@@ -297,7 +318,8 @@ class _SectionWriter:
             self._note(bound, "failure")
         with self._block("else:"):
             self._count_tolerated_failures()
-            self._line(f"{self._body.value} = result.output")
+            if sets_value:
+                self._set_value(bound, "result.output")
         for follower in bound.on_complete:
             with self._isolated(follower):
                 self._stage(follower, sets_value=False)

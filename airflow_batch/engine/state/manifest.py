@@ -36,6 +36,8 @@ class Manifest(Struct):
     stages: dict[str, str] = {}
     """The component of each stage outside a loop, in the order in which they run."""
     loops_with_effects: list[str] = []
+    variables: dict[str, str | None] = {}
+    """The Airflow Variables that the pipeline reads, save for the sensitive ones."""
 
 
 class End(Struct):

@@ -1,0 +1,81 @@
+"""The secret inputs and Variables that this process has read, which it keeps out of its messages and logs."""
+
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+from airflow_batch.services.secrets import MASK, Secrets
+from airflow_batch.values import encode
+
+_SHORTEST_START = 4
+_ELLIPSIS = "..."
+
+
+class _Concealed:
+    def __init__(self) -> None:
+        self.texts: list[str] = []
+        self.secrets = Secrets()
+        self.spellings: list[str] = []
+        """Each secret as it is, and as a preview of JSON shows it, longest first."""
+
+
+_concealed = _Concealed()
+
+
+def conceal(value: Any) -> None:
+    """From now on, each text and number within this value is masked."""
+    if not (new := [text for text in _texts(value) if text.strip() and text not in _concealed.texts]):
+        return
+    if not _concealed.texts:
+        _mask_log_records()
+    _concealed.texts += new
+    _concealed.secrets = Secrets(*_concealed.texts, *(repr(text)[1:-1] for text in _concealed.texts))
+    spellings = {spelling for text in _concealed.texts for spelling in (text, encode(text).decode()[1:-1])}
+    _concealed.spellings = sorted(spellings, key=len, reverse=True)
+
+
+def concealed() -> list[str]:
+    return _concealed.texts
+
+
+def masked(message: str) -> str:
+    if not _concealed.texts:
+        return message
+    *cut, last = _concealed.secrets.mask_message(message).split(_ELLIPSIS)
+    return _ELLIPSIS.join([*map(_without_last_start, cut), last])
+
+
+def _without_last_start(text: str) -> str:
+    """A preview may have ended in the middle of a secret."""
+    for secret in _concealed.spellings:
+        position = text.find(secret[:_SHORTEST_START]) if len(secret) > _SHORTEST_START else -1
+        while position >= 0:
+            if secret.startswith(text[position:]):
+                return text[:position] + MASK
+            position = text.find(secret[:_SHORTEST_START], position + 1)
+    return text
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, dict | list):
+        for member in value.values() if isinstance(value, dict) else value:
+            yield from _texts(member)
+    elif value is not None and not isinstance(value, bool):
+        yield str(value)
+
+
+def _mask_log_records() -> None:
+    """A filter sees only its own logger's or handler's records, and the users' code brings loggers of its own."""
+    make_record = logging.getLogRecordFactory()
+
+    def make_masked(*arguments: Any, **keywords: Any) -> logging.LogRecord:
+        record = make_record(*arguments, **keywords)
+        try:
+            message = record.getMessage()
+        except Exception:  # A format that does not fit its arguments, which `logging` reports in its own way.
+            return record
+        if (hidden := masked(message)) != message:
+            record.msg, record.args = hidden, ()
+        return record
+
+    logging.setLogRecordFactory(make_masked)
