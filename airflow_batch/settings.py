@@ -38,6 +38,12 @@ class Settings:
     max_list_mb: int = _option(
         256, "The largest list, in MB of JSON, that a function such as sort_by or index_by may hold in memory."
     )
+    spill_memory_mb: int = _option(
+        256, "The memory, in MB, in which a stage such as sort or join works. A larger list spills to the disk."
+    )
+    spill_folder: str = _option(
+        "", "The folder on each worker's own disk to which such a stage spills. Empty: the system's temporary folder."
+    )
     max_record_mb: int = _option(32, "The largest single record in a file, or HTTP response, in MB.")
 
 

@@ -1,0 +1,1 @@
+"""Sorting, de-duplicating, joining and grouping lists that may be far larger than memory."""
