@@ -15,6 +15,9 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 
+DAG_TAG = "airflow-batch"
+"""Marks the DAGs that have batch stages. From Airflow 3.4 on, only those show the Batch tab."""
+
 # Resolved on first use: Airflow imports this package in every process, and the command line must not import Airflow.
 _HOMES = {
     "BatchFailedError": "engine.runners.processor",

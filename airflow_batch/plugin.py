@@ -4,6 +4,8 @@ from typing import Any
 
 from airflow.plugins_manager import AirflowPlugin
 
+from airflow_batch import DAG_TAG
+
 
 class _LazyTab:
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
@@ -17,6 +19,13 @@ class BatchPlugin(AirflowPlugin):
 
     fastapi_apps = [{"name": "Batch", "app": _LazyTab(), "url_prefix": "/batch"}]  # noqa: RUF012
     external_views = [  # noqa: RUF012
-        # A relative address starts at Airflow's base URL, whatever its prefix.
-        {"name": "Batch", "destination": "dag_run", "url_route": "batch", "href": "batch/dags/{DAG_ID}/runs/{RUN_ID}/"}
+        {
+            "name": "Batch",
+            "destination": "dag_run",
+            "url_route": "batch",
+            # A relative address starts at Airflow's base URL, whatever its prefix.
+            "href": "batch/dags/{DAG_ID}/runs/{RUN_ID}/",
+            # Before 3.4, Airflow ignores this, and shows the tab on every DAG.
+            "applies_to": {"dag.tags.name": [DAG_TAG]},
+        }
     ]

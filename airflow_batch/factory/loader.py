@@ -1,85 +1,114 @@
-"""Finds the pipeline files below a loader. Any error here would make all their DAGs stale, so none gets out."""
+"""Finds the pipeline files below a loader. An error here would make all their DAGs stale, so no file's gets out."""
 
+import os
 from collections import defaultdict
 from collections.abc import Iterator, MutableMapping
+from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
-from airflow.sdk import DAG, conf, get_parsing_context
-from airflow.sdk._shared.module_loading import find_path_from_directory
+from airflow.sdk import DAG, get_parsing_context
 
 from airflow_batch.errors import BatchError
-from airflow_batch.factory.dags import check_as_airflow_will, pipeline_dag, placeholder_dag
+from airflow_batch.factory.archives import unpacked
+from airflow_batch.factory.broken import broken_dag
+from airflow_batch.factory.dags import check_as_airflow_will, pipeline_dag
+from airflow_batch.operators import compat, sources
+from airflow_batch.operators.base import Definition
 from airflow_batch.pipeline import InvalidPipelineError, load_pipeline, pipeline_name
 from airflow_batch.pipeline.discovery import SUFFIX
 
-_IGNORE_FILE = ".airflowignore"
+
+@dataclass(frozen=True)
+class _Claim:
+    """A file, and the DAG that it gets."""
+
+    dag_id: str
+    path: Path
+    clash: str | None = None
+    """The problem, if another file has the same name."""
+    is_copy: bool = False
 
 
 def load_dags(namespace: MutableMapping[str, Any], folder: str | Path | None = None) -> None:
-    """Makes a DAG of every `*.pipeline.json` below the calling file: `load_dags(globals())`.
+    """Makes a DAG of every pipeline file below the calling file: `load_dags(globals())`.
 
     :param namespace: The loader's `globals()`, where Airflow looks for DAGs.
     :param folder: Where to look instead of in the loader's folder, from which a relative path starts.
     """
-    below = Path(namespace["__file__"]).absolute().parent / (folder or "")
+    loader = Path(namespace["__file__"]).absolute()
+    below = Path(os.path.normpath(unpacked(loader.parent) / (folder or "")))
     # Every task parses its DAG's file again, and needs only its own DAG.
     wanted = get_parsing_context().dag_id
-    for dag_id, path, clash in _claims(below, wanted):
-        if wanted in (None, dag_id):
-            dag = placeholder_dag(dag_id, path, clash) if clash else _dag_of(dag_id, path, thorough=wanted is None)
-            namespace[f"pipeline {dag_id}"] = dag
+    for claim in _claim_of(wanted, below) if wanted else _claims(below, _pipeline_files(below)):
+        namespace[f"pipeline {claim.dag_id}"] = _dag_of(claim, loader, is_task=bool(wanted))
 
 
-def _dag_of(dag_id: str, path: Path, *, thorough: bool) -> DAG:
+def _dag_of(claim: _Claim, loader: Path, *, is_task: bool) -> DAG:
+    if claim.clash:
+        return broken_dag(claim.dag_id, claim.path, claim.clash, loader, is_copy=claim.is_copy)
     try:
-        pipeline = load_pipeline(path)
-        dag = pipeline_dag(pipeline)
-        if thorough:
-            check_as_airflow_will(dag, pipeline)
-    except InvalidPipelineError as error:
-        return placeholder_dag(dag_id, path, str(error))
+        pipeline = load_pipeline(claim.path)
+        dag = pipeline_dag(Definition(pipeline))
+        check_as_airflow_will(dag, pipeline, loader)
     except (Exception, SystemExit) as error:
-        reason = str(error) if isinstance(error, BatchError) else f"{type(error).__name__}: {error}"
-        return placeholder_dag(dag_id, path, f"{path}: {' '.join([*getattr(error, '__notes__', ()), reason])}")
+        return broken_dag(claim.dag_id, claim.path, _problems(error, claim.path), loader)
+    if not is_task:  # A task may be given an older version of its bundle.
+        sources.keep_locally(pipeline)
     return dag
 
 
-def _claims(folder: Path, wanted: str | None) -> Iterator[tuple[str, Path, str | None]]:
-    """Each DAG's id and file, and the problem if another file has the same name."""
-    root = _ignore_root(folder)
-    ignores = (each / _IGNORE_FILE for each in (folder, *folder.parents) if each.is_relative_to(root))
-    if wanted and not any(map(Path.exists, ignores)):
-        usual = folder / f"{wanted}{SUFFIX}"
-        if usual.is_file() and pipeline_name(usual) == wanted:
-            yield wanted, usual, None
-            return
+def _problems(error: BaseException, path: Path) -> str:
+    if isinstance(error, InvalidPipelineError):
+        return str(error)
+    reason = str(error) if isinstance(error, BatchError) else f"{type(error).__name__}: {error}"
+    return f"{path}: {' '.join([*getattr(error, '__notes__', ()), reason])}"
 
+
+def _claim_of(dag_id: str, folder: Path) -> list[_Claim]:
+    """The file of one DAG, found with as little reading as may be."""
+    usual = folder / f"{dag_id}{SUFFIX}"
+    if usual.is_file() and not compat.ignoring_folders(folder) and pipeline_name(usual) == dag_id:
+        return [_Claim(dag_id, usual)]
+    files = _pipeline_files(folder)
+    if claims := [claim for claim in _claims(folder, files) if claim.dag_id == dag_id]:
+        return claims
+    # The mistake may hide the file's name, which only the DAG processor's machine remembers.
+    file_names = {source.file_name for source in sources.last_good_sources(dag_id)}
+    return [_Claim(dag_id, path) for path in files if path.name in file_names and not _is_valid(path)][:1]
+
+
+def _claims(folder: Path, files: list[Path]) -> Iterator[_Claim]:
     by_name = defaultdict(list)
-    for path in _pipeline_files(root, folder):
-        by_name[pipeline_name(path)].append(path)
+    for path in files:
+        by_name[_name_of(path)].append(path)
     for name, paths in by_name.items():
         # So that a stray copy does not stop the original, a file that is called after the DAG keeps it.
         owner = paths[0] if len(paths) == 1 else next((p for p in paths if p == folder / f"{name}{SUFFIX}"), None)
         listed = " and ".join(str(path.relative_to(folder)) for path in paths)
         clash = f"{listed} have the same name, {name!r}. Give each its own `name`."
-        yield name, owner or paths[0], None if owner else clash
+        yield _Claim(name, owner) if owner else _Claim(name, paths[0], clash)
         for path in (path for path in paths if owner and path != owner):
-            yield f"{name[:200]}.duplicate-{sha256(bytes(path.relative_to(folder))).hexdigest()[:6]}", path, clash
+            dag_id = f"{name[:200]}.duplicate-{sha256(bytes(path.relative_to(folder))).hexdigest()[:6]}"
+            yield _Claim(dag_id, path, clash, is_copy=True)
 
 
-def _ignore_root(folder: Path) -> Path:
-    dags_folder = Path(conf.get("core", "dags_folder")).expanduser()
-    return dags_folder if folder.is_relative_to(dags_folder) else folder
+def _name_of(path: Path) -> str:
+    """A file keeps its DAG for as long as it has a mistake, even if that hides or changes its `name`."""
+    name, last = pipeline_name(path), sources.last_name_of(path)
+    return last if last and last != name and not _is_valid(path) else name
 
 
-def _pipeline_files(root: Path, folder: Path) -> list[Path]:
-    found = find_path_from_directory(root, _IGNORE_FILE, conf.get("core", "dag_ignore_file_syntax"))
-    paths = (Path(path) for path in found if path.endswith(SUFFIX))
+def _is_valid(path: Path) -> bool:
+    try:
+        load_pipeline(path)
+    except (Exception, SystemExit):
+        return False
+    return True
+
+
+def _pipeline_files(folder: Path) -> list[Path]:
+    paths = (path for path in compat.files_not_ignored(folder) if path.name.endswith(SUFFIX))
     # Hidden ones are editors' lock files, and the versions that Kubernetes keeps behind a mounted folder.
-    return sorted(
-        path
-        for path in paths
-        if path.is_relative_to(folder) and not any(part.startswith(".") for part in path.relative_to(folder).parts)
-    )
+    return sorted(path for path in paths if not any(part.startswith(".") for part in path.relative_to(folder).parts))

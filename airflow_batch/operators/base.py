@@ -1,5 +1,7 @@
 """What all our tasks share: finding their run, stopping on request, and telling Airflow what to retry."""
 
+import faulthandler
+import signal
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Any, Self
@@ -9,14 +11,20 @@ from airflow.sdk.exceptions import AirflowFailException, AirflowRescheduleExcept
 
 from airflow_batch.engine.run import Run, begin_redrive
 from airflow_batch.engine.state.manifest import StoredRun
-from airflow_batch.errors import BatchError, Interrupted, NotReadyError
+from airflow_batch.errors import BatchError, Interrupted, NotReadyError, StoreError
+from airflow_batch.operators.sources import keep_in_store
 from airflow_batch.pipeline import Pipeline
-from airflow_batch.store import open_store
+from airflow_batch.store import Store, open_store
 
 RETRY_DEFAULTS: dict[str, Any] = {"retries": 2, "retry_delay": timedelta(seconds=5)}
 """A task that dies goes on from its checkpoint, so there is no reason to wait Airflow's five minutes."""
 
 FAILED_STATES = (TaskInstanceState.FAILED, TaskInstanceState.UPSTREAM_FAILED)
+ENDED_STATES = (*FAILED_STATES, TaskInstanceState.SUCCESS, TaskInstanceState.SKIPPED, TaskInstanceState.REMOVED)
+
+ERROR_KEY = "error"
+"""The XCom that says why a task failed, for later tasks and the tab. The work store may be the thing that failed."""
+_MAX_ERROR_CHARACTERS = 20_000
 
 
 @dataclass(frozen=True, repr=False)
@@ -26,6 +34,21 @@ class Definition:
     pipeline: Pipeline
     is_file: bool = True
     """Otherwise it is one loop of a hand-written DAG."""
+    problems: str | None = None
+    """What is wrong with the file now, if `pipeline` is only its last good source."""
+
+    @property
+    def has_own_retries(self) -> bool:
+        return "retries" in (self.pipeline.spec.airflow.get("default_args") or {})
+
+    def to_pin(self, store: Store) -> Pipeline | None:
+        """The file as it is now, for a run that starts or is redriven."""
+        if self.problems:
+            raise BatchError(f"The pipeline's file must be mended first:\n{self.problems}")
+        if not self.is_file:
+            return None
+        keep_in_store(store, self.pipeline)
+        return self.pipeline
 
     def __repr__(self) -> str:
         # Airflow serializes this. Anything that varied would make a new version of the DAG at every parse.
@@ -42,7 +65,7 @@ class Definition:
                 "and all must see the same [batch] work_store; or the run was cleaned, and can only be cleared whole."
             )
         if (generation := generation_of(context)) > stored.manifest.generation:
-            stored = begin_redrive(stored, self.pipeline if self.is_file else None, generation)
+            stored = begin_redrive(stored, self.to_pin(store), generation)
         return Run.resume(stored, self.pipeline)
 
 
@@ -64,18 +87,29 @@ def ask_again_in(seconds: float = 0) -> AirflowRescheduleException:
     return AirflowRescheduleException(datetime.now(UTC) + timedelta(seconds=seconds))  # type: ignore[no-untyped-call]
 
 
+def _die_of_segfaults() -> None:
+    """Airflow's DAG importer leaves a handler behind that only logs, so the faulty instruction would run for ever."""
+    if callable(signal.getsignal(signal.SIGSEGV)):
+        signal.signal(signal.SIGSEGV, signal.SIG_DFL)
+        faulthandler.enable(file=2)  # The task's log then shows where it happened.
+
+
 class BatchOperator(BaseOperator):
     ui_color = "#dcecf8"
+    custom_operator_name: str
+    """What Airflow shows instead of the class's name, if it is set."""
     _is_working = False
 
     def execute(self, context: Context) -> Any:
+        _die_of_segfaults()
         self._is_working = True
         try:
             return self.work(context)
         except NotReadyError as error:
             raise self._wait(error, context) from None
-        except BatchError as error:
-            if self.is_worth_retrying(error):
+        except (BatchError, StoreError) as error:
+            context["ti"].xcom_push(ERROR_KEY, str(error)[:_MAX_ERROR_CHARACTERS].replace("\0", ""))
+            if not isinstance(error, BatchError) or self.is_worth_retrying(error):
                 raise
             raise AirflowFailException(str(error)) from None
         except Interrupted:

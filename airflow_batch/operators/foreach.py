@@ -5,10 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from airflow.sdk import DAG, TaskGroup
-from airflow.sdk.definitions._internal.contextmanager import DagContext, TaskGroupContext
 
+from airflow_batch import DAG_TAG
+from airflow_batch.engine.stages.foreach import ForEachRunner
 from airflow_batch.operators.base import RETRY_DEFAULTS, Definition
-from airflow_batch.operators.ranges import RangeGroup, RangeOperator, range_group
+from airflow_batch.operators.ranges import RangeGroup, RangeOperator
 from airflow_batch.operators.run import StartOperator
 from airflow_batch.operators.xcoms import exactly
 from airflow_batch.pipeline import build_pipeline
@@ -39,19 +40,21 @@ class ForEachOperator(RangeOperator):
         :param options: A foreach's settings; `retry`, `timeout`, `rate_limit`, `bulk`, `args` and `init` for the
             handler; and any operator arguments, which go to the mapped tasks.
         """
-        if (dag := options.pop("dag", None) or DagContext.get_current()) is None:
-            raise TypeError("ForEachOperator.over needs a DAG: call it within one, or pass dag=.")
-        parent = options.pop("task_group", None) or TaskGroupContext.get_current(dag) or dag.task_group
-        task_id = parent.child_id(task_id)
-        stage_id = task_id.replace(".", "__")
+        given = {"dag": options.pop("dag", None), "parent_group": options.pop("task_group", None)}
+        place = {name: value for name, value in given.items() if value is not None}
+        try:
+            group = RangeGroup.named(task_id, ForEachRunner.noun, **place)
+        except RuntimeError:
+            raise TypeError("ForEachOperator.over needs a DAG: call it within one, or pass dag=.") from None
+        dag, stage_id = group.dag, group.collect_task_id.replace(".", "__")
 
         settings = {key: options.pop(key) for key in LOOP_OPTIONS if key in options}
         document = loop_document(stage_id, getattr(handler, "function", handler), loop_stages, settings)
         definition = Definition(build_pipeline(document, Path(dag.fileloc)), is_file=False)
         defaults = {key: value for key, value in RETRY_DEFAULTS.items() if key not in dag.default_args}
-        with dag, parent:
-            group = range_group(cls, task_id, definition, stage_id, options, defaults=defaults, items=exactly(items))
+        group.add_tasks(cls, definition, stage_id, options, defaults=defaults, items=exactly(items))
         _start_of(dag, dag.task_group, defaults) >> group.split
+        dag.tags.add(DAG_TAG)
         return group
 
 

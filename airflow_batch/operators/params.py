@@ -1,62 +1,130 @@
 """A pipeline's `input` as Airflow's trigger form, and what the form sends as the run's input."""
 
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import datetime
 from typing import Any
+from urllib.parse import unquote
+from zoneinfo import ZoneInfo
 
 from airflow.sdk import Param
 
 from airflow_batch.pipeline import Pipeline
 from airflow_batch.xcom import survives_xcom
 
-# What the form understands. The run's first task checks the whole schema, and its `$ref`s would not resolve here.
+# What the form understands. The run's first task checks the whole schema.
 _FORM_KEYWORDS = ("type", "title", "enum", "examples", "format", "minimum", "maximum", "minLength", "maxLength")
 _FORM_EXTRAS = ("description_md", "section", "values_display")
 _ANY_TYPE = ["object", "array", "string", "number", "boolean", "null"]
+# Airflow accepts a run with a larger integer in its conf, and then cannot start any task of it, nor say why.
+_INTEGER_BOUNDS = {"minimum": -(2**63), "maximum": 2**64 - 1}
+_TIME_WITHOUT_ZONE = re.compile(r"(\d\d:\d\d)(:\d\d(?:\.\d+)?)?", re.ASCII)
+_MAX_REFERENCES = 20
+"""How many `$ref`s are followed in a row, since they may form a cycle."""
 
 
 def form_params(pipeline: Pipeline) -> dict[str, Param]:
-    return {name: _param(declared, _is_optional(pipeline, name)) for name, declared in _inputs(pipeline).items()}
+    return {field.name: field.param() for field in _fields(pipeline)}
 
 
 def given_input(pipeline: Pipeline, conf: dict[str, Any]) -> dict[str, Any]:
-    """The form sends null for a field that was left empty, where the pipeline expects no key."""
-    left_empty = {
-        name
-        for name, declared in _inputs(pipeline).items()
-        if _is_optional(pipeline, name) and "null" not in _types(declared)
-    }
-    return {key: value for key, value in conf.items() if value is not None or key not in left_empty}
+    """A run's conf, with what the form sends turned into what its user meant."""
+    given = dict(conf)
+    for field in _fields(pipeline):
+        if given.get(field.name) is not None:
+            given[field.name] = field.meant(given[field.name])
+        elif field.is_optional and "null" not in field.types:  # The form sends null for a field that was left empty.
+            given.pop(field.name, None)
+    return given
 
 
-def _inputs(pipeline: Pipeline) -> dict[str, dict[str, Any]]:
-    properties = (pipeline.spec.input or {}).get("properties", {})
-    return {name: declared if isinstance(declared, dict) else {} for name, declared in properties.items()}
-
-
-def _is_optional(pipeline: Pipeline, name: str) -> bool:
+@dataclass(frozen=True)
+class _Field:
+    name: str
+    schema: dict[str, Any]
+    """With its `$ref`s resolved, and those of its `items`."""
+    is_optional: bool
     """Whether the run can do without a value from the form."""
-    return "default" in _inputs(pipeline)[name] or name not in (pipeline.spec.input or {}).get("required", ())
+    timezone: str
 
+    @property
+    def types(self) -> list[str]:
+        kind = self.schema.get("type", [])
+        return [kind] if isinstance(kind, str) else list(kind)
 
-def _types(declared: dict[str, Any]) -> list[str]:
-    kind = declared.get("type", [])
-    return [kind] if isinstance(kind, str) else list(kind)
+    def param(self) -> Param:
+        # Airflow stores params much as it does XComs. The run still gets what is left out of the form.
+        declared = {key: value for key, value in self.schema.items() if survives_xcom(value)}
+        schema = {key: declared[key] for key in (*_FORM_KEYWORDS, *_FORM_EXTRAS) if key in declared}
+        description, default = declared.get("description"), declared.get("default")
+        if "array" in self.types:
+            # Without a type for its items, the form edits an array as lines of text.
+            schema["items"] = {"type": self.schema["items"].get("type", _ANY_TYPE)}
+        if "integer" in self.types and "number" not in self.types:
+            schema = _INTEGER_BOUNDS | schema
+        if self.schema.get("writeOnly") and "string" in self.types:
+            schema["format"] = "password"
+        if schema.get("format") == "time":
+            # Airflow's own check of a time refuses the zone that JSON Schema demands, so this is a text field.
+            del schema["format"]
+            description = (
+                f"{description or ''} A time such as 14:30, in {self.timezone} unless it names a zone.".strip()
+            )
+        if {*self.types} - {"null"} == {"boolean"} and "default" not in self.schema:
+            return Param(False, description, **schema)  # A switch that nobody has touched looks off.
+        if not self.is_optional:
+            return Param(description=description, **schema)
+        return Param(default, description, **(self._allowing_null(schema) if default is None else schema))
 
+    def meant(self, value: Any) -> Any:
+        if isinstance(value, list) and "array" in self.types and self.schema["items"].get("type") == "string":
+            value = list(value)
+            while value[-1:] == [""]:  # The form has a line for each item, and Enter after the last one adds another.
+                value.pop()
+        is_time = isinstance(value, str) and self.schema.get("format") == "time"
+        if is_time and (time := _TIME_WITHOUT_ZONE.fullmatch(value.strip())):
+            offset = datetime.now(ZoneInfo(self.timezone)).isoformat()[-6:].replace("+00:00", "Z")
+            return f"{time[1]}{time[2] or ':00'}{offset}"
+        return value
 
-def _param(declared: dict[str, Any], is_optional: bool) -> Param:
-    # Airflow stores params much as it does XComs. The run still gets what is left out of the form.
-    declared = {key: value for key, value in declared.items() if survives_xcom(value)}
-    schema = {key: declared[key] for key in (*_FORM_KEYWORDS, *_FORM_EXTRAS) if key in declared}
-    if "array" in _types(declared):
-        # Without a type for its items, the form edits an array as lines of text.
-        items = declared["items"] if isinstance(declared.get("items"), dict) else {}
-        schema["items"] = {"type": items.get("type", _ANY_TYPE)}
-    description = declared.get("description")
-    if not is_optional:
-        return Param(description=description, **schema)
-    default = declared.get("default")
-    if default is None:  # A typed param is required unless it allows null.
+    def _allowing_null(self, schema: dict[str, Any]) -> dict[str, Any]:
+        """A typed param is required unless it allows null."""
+        schema = dict(schema)
         if "type" in schema:
-            schema["type"] = list(dict.fromkeys([*_types(declared), "null"]))
-        if "enum" in schema and None not in schema["enum"]:
-            schema["enum"] = [*schema["enum"], None]
-    return Param(default, description, **schema)
+            schema["type"] = list(dict.fromkeys([*self.types, "null"]))
+        if "enum" in schema:
+            schema["enum"] = [*(choice for choice in schema["enum"] if choice is not None), None]
+            labels = schema.get("values_display")
+            schema["values_display"] = {"null": "(none)", **(labels if isinstance(labels, dict) else {})}
+        return schema
+
+
+def _fields(pipeline: Pipeline) -> Iterator[_Field]:
+    root = pipeline.spec.input or {}
+    for name, declared in root.get("properties", {}).items():
+        schema = _resolved(declared, root)
+        schema["items"] = _resolved(schema.get("items"), root)
+        is_optional = "default" in schema or name not in root.get("required", ())
+        yield _Field(name, schema, is_optional, pipeline.spec.timezone)
+
+
+def _resolved(declared: Any, root: dict[str, Any]) -> dict[str, Any]:
+    """A schema with the keywords of the one that it stands for, as the form follows no references."""
+    schema = dict(declared) if isinstance(declared, dict) else {}
+    for _ in range(_MAX_REFERENCES):
+        if "$ref" in schema:
+            inner = _pointed_at(schema.pop("$ref"), root)
+        elif len(parts := schema.pop("allOf", ())) == 1:
+            inner = parts[0]
+        else:
+            break
+        schema = (inner if isinstance(inner, dict) else {}) | schema
+    return schema
+
+
+def _pointed_at(reference: str, root: dict[str, Any]) -> Any:
+    target: Any = root if reference.startswith("#/") else None
+    for step in unquote(reference).split("/")[1:]:
+        target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
+    return target

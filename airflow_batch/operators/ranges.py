@@ -2,27 +2,25 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, Self
 
 from airflow.sdk import Context, TaskGroup, TaskInstanceState, TriggerRule, XComArg, conf
 from airflow.sdk.exceptions import AirflowSkipException
-from airflow.sdk.observability import stats
 from msgspec import structs
 
 from airflow_batch.engine import steps
 from airflow_batch.engine.run import Run
 from airflow_batch.engine.stages.base import Capacity, RangeResult, runner_class, runner_of
 from airflow_batch.engine.stages.foreach import ForEachRunner
-from airflow_batch.errors import BatchError, StoreError
-from airflow_batch.operators.base import FAILED_STATES, Definition, ask_again_in, task_states
+from airflow_batch.errors import BatchError
+from airflow_batch.operators.base import ENDED_STATES, ERROR_KEY, FAILED_STATES, Definition, ask_again_in, task_states
+from airflow_batch.operators.compat import increment
 from airflow_batch.operators.stage import StageTask, split_task_id
 from airflow_batch.operators.xcoms import PushesExactValue, received
 from airflow_batch.pipeline import Stage
 from airflow_batch.settings import cores, settings
+from airflow_batch.stats import Counts
 
-_ENDED_STATES = (*FAILED_STATES, TaskInstanceState.SUCCESS, TaskInstanceState.SKIPPED, TaskInstanceState.REMOVED)
-_ERROR_KEY = "error"
-"""Why a range broke off, for the stage's outcome. The work store may be the very thing that failed."""
 _MOST_RANGES_BY_DEFAULT = 16
 # Arguments that say where a task can run at all. The split imports handlers, and the collect may run a range.
 _PLACEMENT = ("queue", "executor", "executor_config", "run_as_user", "owner")
@@ -39,9 +37,13 @@ def _capacity(context: Context) -> Capacity:
 
 def _run_range(run: Run, stage: Stage, number: int, context: Context) -> RangeResult:
     result = steps.run_range(run, stage, number, _capacity(context))
-    for outcome, count in structs.asdict(result.fresh).items():
-        stats.incr(f"batch.records.{outcome}", count, tags={"dag_id": run.manifest.pipeline, "stage": stage.id})
+    count_records(run.manifest.pipeline, stage.id, result.fresh)
     return result
+
+
+def count_records(dag_id: str, stage_id: str, counts: Counts) -> None:
+    for outcome, count in structs.asdict(counts).items():
+        increment(f"batch.records.{outcome}", count, {"dag_id": dag_id, "stage": stage_id})
 
 
 class SplitOperator(StageTask):
@@ -83,11 +85,7 @@ class RangeOperator(StageTask):
         number = context["ti"].map_index or 0
         if number and runner_class(stage).is_sequential(stage):
             self._wait_for_turn(context, number)
-        try:
-            result = _run_range(run, stage, number, context)
-        except (BatchError, StoreError) as error:
-            context["ti"].xcom_push(_ERROR_KEY, str(error).replace("\0", ""))
-            raise
+        result = _run_range(run, stage, number, context)
         if result.error:
             raise result.error
         if result.stopped:
@@ -102,7 +100,7 @@ class RangeOperator(StageTask):
     def _wait_for_turn(self, context: Context, number: int) -> None:
         """Running one instance at a time is not order: the next one would start while this one awaits its retry."""
         states = task_states(context, [self.task_id])
-        if any(states.get(f"{self.task_id}_{earlier}") not in _ENDED_STATES for earlier in range(number)):
+        if any(states.get(f"{self.task_id}_{earlier}") not in ENDED_STATES for earlier in range(number)):
             raise ask_again_in()
 
 
@@ -132,7 +130,7 @@ class CollectOperator(StageTask, PushesExactValue):
     def _why_broken(self, states: dict[str, str | None], context: Context) -> str | None:
         if not (failed := [int(name.rpartition("_")[2]) for name, state in states.items() if state in FAILED_STATES]):
             return None
-        reason = context["ti"].xcom_pull(ranges_task_id(self.task_id), key=_ERROR_KEY, map_indexes=min(failed))
+        reason = context["ti"].xcom_pull(ranges_task_id(self.task_id), key=ERROR_KEY, map_indexes=min(failed))
         return reason or f"Stage {self.stage_id!r} failed: see the log of its task with map index {min(failed)}."
 
 
@@ -146,39 +144,44 @@ class RangeGroup(TaskGroup):
     split: SplitOperator
     collect: CollectOperator
 
+    @classmethod
+    def named(cls, name: str, noun: str, **arguments: Any) -> Self:
+        """An empty group in the current DAG. It cannot be called `name` itself, as its last task is."""
+        return cls(f"{name.replace('.', '__')}__{noun}", prefix_group_id=False, group_display_name=name, **arguments)
+
+    @property
+    def collect_task_id(self) -> str:
+        """It has the prefix of any group around this one."""
+        return str((self.parent_group or self).child_id(self.group_display_name))
+
     @property
     def output(self) -> XComArg:
         return self.collect.output
 
+    def add_tasks(
+        self,
+        kind: type[RangeOperator],
+        definition: Definition,
+        stage_id: str,
+        arguments: dict[str, Any],
+        *,
+        defaults: dict[str, Any] | None = None,
+        items: Any = None,
+    ) -> None:
+        """`arguments` go to the mapped tasks, and `defaults` to all."""
+        stage, arguments, task_id = definition.pipeline.stages[stage_id], dict(arguments), self.collect_task_id
+        common = {"definition": definition, "stage_id": stage_id, **(defaults or {})}
+        placed = common | {key: arguments[key] for key in _PLACEMENT if key in arguments}
+        first = {key: arguments.pop(key) for key in ("trigger_rule", "inlets") if key in arguments}
+        # An asset is updated once, when the whole stage has succeeded.
+        last = {key: arguments.pop(key) for key in ("outlets", "doc_md") if key in arguments}
+        if (at_once := runner_class(stage).max_ranges_at_once(stage)) is not None:
+            arguments["max_active_tis_per_dagrun"] = min(at_once, arguments.get("max_active_tis_per_dagrun", at_once))
 
-def range_group(
-    kind: type[RangeOperator],
-    task_id: str,
-    definition: Definition,
-    stage_id: str,
-    arguments: dict[str, Any],
-    *,
-    defaults: dict[str, Any] | None = None,
-    items: Any = None,
-) -> RangeGroup:
-    """`arguments` go to the mapped tasks, and `defaults` to all. `task_id` includes the prefix of any group around."""
-    stage, arguments = definition.pipeline.stages[stage_id], dict(arguments)
-    common = {"definition": definition, "stage_id": stage_id, **(defaults or {})}
-    placed = common | {key: arguments[key] for key in _PLACEMENT if key in arguments}
-    first = {key: arguments.pop(key) for key in ("trigger_rule", "inlets") if key in arguments}
-    # An asset is updated once, when the whole stage has succeeded.
-    last = {key: arguments.pop(key) for key in ("outlets", "doc_md") if key in arguments}
-    if (at_once := runner_class(stage).max_ranges_at_once(stage)) is not None:
-        arguments["max_active_tis_per_dagrun"] = min(at_once, arguments.get("max_active_tis_per_dagrun", at_once))
-
-    name = task_id.rpartition(".")[2]
-    group_id = f"{task_id.replace('.', '__')}__{runner_class(stage).noun}"
-    group = RangeGroup(group_id, prefix_group_id=False, group_display_name=name, tooltip=stage.spec.description)
-    with group:
-        group.split = SplitOperator(task_id=split_task_id(task_id), items=items, **placed, **first)
-        ranges = kind.partial(
-            task_id=ranges_task_id(task_id), map_index_template="{{ task.range_label }}", **(common | arguments)
-        ).expand(range_label=group.split.output)
-        group.collect = CollectOperator(task_id=task_id, trigger_rule=TriggerRule.ALL_DONE, **placed, **last)
-        group.collect.set_upstream([group.split, ranges])
-    return group
+        with self.dag, self:
+            self.split = SplitOperator(task_id=split_task_id(task_id), items=items, **placed, **first)
+            ranges = kind.partial(
+                task_id=ranges_task_id(task_id), map_index_template="{{ task.range_label }}", **(common | arguments)
+            ).expand(range_label=self.split.output)
+            self.collect = CollectOperator(task_id=task_id, trigger_rule=TriggerRule.ALL_DONE, **placed, **last)
+            self.collect.set_upstream([self.split, ranges])

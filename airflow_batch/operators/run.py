@@ -9,11 +9,19 @@ from airflow_batch.engine import steps
 from airflow_batch.engine.run import begin_redrive, start_run
 from airflow_batch.engine.state.manifest import Schedule, StoredRun
 from airflow_batch.errors import BatchError
-from airflow_batch.operators.base import FAILED_STATES, BatchOperator, Definition, generation_of, task_states
+from airflow_batch.operators.base import (
+    ENDED_STATES,
+    ERROR_KEY,
+    FAILED_STATES,
+    BatchOperator,
+    Definition,
+    ask_again_in,
+    generation_of,
+    task_states,
+)
 from airflow_batch.operators.params import given_input
-from airflow_batch.operators.xcoms import publish, received
+from airflow_batch.operators.xcoms import publish_result, received
 from airflow_batch.store import open_store
-from airflow_batch.xcom import exact_xcom
 
 
 class StartOperator(BatchOperator):
@@ -25,7 +33,7 @@ class StartOperator(BatchOperator):
 
     def work(self, context: Context) -> None:
         dag_run, store, generation = context["dag_run"], open_store(create=True), generation_of(context)
-        pipeline = self.definition.pipeline if self.definition else None
+        pipeline = self.definition.to_pin(store) if self.definition else None
         stored = StoredRun.find(store, dag_run.dag_id, dag_run.run_id)
         if stored and not self._is_whole_run_new(context):
             self.log.info("The run keeps the work that it has done. Clear the whole run to start it afresh.")
@@ -60,12 +68,17 @@ class ResultOperator(BatchOperator):
         self.definition = definition
 
     def work(self, context: Context) -> Any:
-        states = task_states(context, list(self.upstream_task_ids))
+        [start] = self.dag.roots
+        states = task_states(context, [start.task_id, *self.definition.pipeline.stages])
+        if any(state not in ENDED_STATES for state in states.values()):
+            # Only the last stages have an edge to this task. One of them may have ended early, for another's failure.
+            raise ask_again_in()
         failed = [task_id for task_id, state in states.items() if state in FAILED_STATES]
-        if set(failed) - set(self.definition.pipeline.stages):
-            raise BatchError("The run did not start. The log of its first task says why.")
+        if start.task_id in failed:
+            reason = context["ti"].xcom_pull(start.task_id, key=ERROR_KEY)
+            raise BatchError(f"The run did not start. {reason or 'The log of its first task says why.'}")
         run = self.definition.open_run(context)
         reasons = [outcome.error for outcome in map(run.outcome, failed) if outcome and outcome.error]
         failure = "\n".join(reasons) or f"These did not succeed: {', '.join(failed)}."
         result = steps.finish(run, failure if failed else None)
-        return publish(self, context, exact_xcom(result, run.store, run.result_folder))
+        return publish_result(self, context, run, result)

@@ -1,6 +1,6 @@
 """The task of a stage that is neither a loop nor a reader."""
 
-from typing import Any
+from typing import Any, Self
 
 from airflow.sdk import Context, TaskInstanceState
 from airflow.sdk.exceptions import AirflowSkipException
@@ -48,6 +48,11 @@ class StageOperator(StageTask):
     def __init__(self, *, retries_errors: bool = False, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.retries_errors = retries_errors
+
+    @classmethod
+    def for_stage(cls, definition: Definition, stage_id: str, **arguments: Any) -> Self:
+        """The task of a stage in a pipeline's file."""
+        return cls(task_id=stage_id, definition=definition, stage_id=stage_id, **arguments)
 
     def work(self, context: Context) -> Any:
         self.skip_unless_due(context)

@@ -1,10 +1,10 @@
-"""`json_transform` and `filter` for hand-written DAGs."""
+"""`json_transform` and `filter` as operators, for pipeline files and hand-written DAGs alike."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Self
 
 from airflow.sdk import Context
 
@@ -17,24 +17,46 @@ from airflow_batch.engine.state.manifest import StoredRun
 from airflow_batch.engine.state.retention import apply_retention
 from airflow_batch.expressions import literal
 from airflow_batch.lists.writing import ListWriter
-from airflow_batch.operators.base import BatchOperator, Definition
+from airflow_batch.operators.base import Definition
+from airflow_batch.operators.stage import StageOperator
 from airflow_batch.operators.xcoms import PushesExactValue, exactly, publish, received
 from airflow_batch.pipeline import build_pipeline
 from airflow_batch.store import open_store
 from airflow_batch.xcom import exact_xcom, inline_xcom
 
 
-class _ExpressionOperator(BatchOperator, PushesExactValue):
+class _ExpressionOperator(StageOperator, PushesExactValue):
     """One stage over a value. Its expression is ours, and is kept away from Jinja."""
 
-    def __init__(self, *, component: str, subject: str, config: dict[str, str], **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        self._subject = subject
-        document = {"stages": [{"id": "it", "component": component, "config": {subject: [], **config}}]}
-        self._definition = Definition(build_pipeline(document, Path(f"Task {self.task_id}")), is_file=False)
+    _component: ClassVar[str]
+    _subject: ClassVar[str]
+    """The argument, and the key of the component's config, that holds the value."""
+    _formula: ClassVar[str]
+    """Likewise for the expression."""
+
+    def __init__(
+        self, *, definition: Definition | None = None, stage_id: str = "it", formula: str, **kwargs: Any
+    ) -> None:
+        if definition is None:
+            stage = {
+                "id": stage_id,
+                "component": self._component,
+                "config": {self._subject: [], self._formula: formula},
+            }
+            pipeline = build_pipeline({"stages": [stage]}, Path(f"Task {kwargs.get('task_id')}"))
+            definition = Definition(pipeline, is_file=False)
+        super().__init__(definition=definition, stage_id=stage_id, **kwargs)
+
+    @classmethod
+    def for_stage(cls, definition: Definition, stage_id: str, **arguments: Any) -> Self:
+        # The stage reads its value from the work store.
+        own = {cls._subject: None, cls._formula: definition.pipeline.stages[stage_id].written(cls._formula)}
+        return super().for_stage(definition, stage_id, **own, **arguments)
 
     def work(self, context: Context) -> Any:
-        stage = self._definition.pipeline.stages["it"]
+        if self.definition.is_file:
+            return super().work(context)
+        stage = self.definition.pipeline.stages[self.stage_id]
         stage = replace(stage, trees={**stage.trees, self._subject: literal(received(getattr(self, self._subject)))})
         roots = {"input": received(dict(context["params"])), "run": {"id": context["run_id"]}}
         scope = Scope({name: literal(value) for name, value in roots.items()})
@@ -68,9 +90,10 @@ class JsonTransformOperator(_ExpressionOperator):
     """
 
     template_fields: Sequence[str] = ("data",)
+    _component, _subject, _formula = "json_transform", "data", "expression"
 
     def __init__(self, *, data: Any, expression: str = "@", **kwargs: Any) -> None:
-        super().__init__(component="json_transform", subject="data", config={"expression": expression}, **kwargs)
+        super().__init__(formula=expression, **kwargs)
         self.data = exactly(data)
         self.expression = expression
 
@@ -83,8 +106,9 @@ class FilterOperator(_ExpressionOperator):
     """
 
     template_fields: Sequence[str] = ("items",)
+    _component, _subject, _formula = "filter", "items", "condition"
 
     def __init__(self, *, items: Any, condition: str, **kwargs: Any) -> None:
-        super().__init__(component="filter", subject="items", config={"condition": condition}, **kwargs)
+        super().__init__(formula=condition, **kwargs)
         self.items = exactly(items)
         self.condition = condition

@@ -7,14 +7,16 @@ from airflow.sdk import BaseOperator, Context
 from airflow.sdk.definitions.xcom_arg import PlainXComArg
 from airflow.sdk.exceptions import XComNotFound
 
+from airflow_batch.engine.state.manifest import StoredRun
 from airflow_batch.errors import BatchError
 from airflow_batch.formats.foreign import to_json
-from airflow_batch.values import LazyList
-from airflow_batch.xcom import MARK, readable_xcom, resolve
+from airflow_batch.values import LazyList, indented
+from airflow_batch.xcom import MARK, exact_xcom, readable_xcom, resolve
 
 RETURN_KEY = "return_value"
 EXACT_KEY = "exact_value"
 """The database may reorder the keys in a plain XCom, so our operators hand each other this one."""
+_MAX_LOGGED_LINES = 500
 
 
 class PushesExactValue:
@@ -30,6 +32,17 @@ def publish(task: BaseOperator, context: Context, exact: dict[str, Any], *, with
         if readable is None:  # Airflow would push nothing, and a mapped task's later results would move up.
             context["ti"].xcom_push(RETURN_KEY, None)
     return readable
+
+
+def publish_result(task: BaseOperator, context: Context, run: StoredRun, result: Any) -> Any:
+    """As `publish`, for a run's result, which the log shows too."""
+    exact = exact_xcom(result, run.store, run.result_folder)
+    if exact[MARK] == "json":
+        text = indented(exact["json"].encode()).decode()
+        task.log.info("The result:\n%s", text if text.count("\n") < _MAX_LOGGED_LINES else exact["json"])
+    else:
+        task.log.info("The result is too large to show. The Batch tab has it whole. It begins: %s", exact["preview"])
+    return publish(task, context, exact)
 
 
 class _ExactOutput(PlainXComArg):

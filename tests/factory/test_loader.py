@@ -11,7 +11,7 @@ from airflow.dag_processing.dagbag import DagBag
 from airflow.sdk import Asset, CronDataIntervalTimetable
 from airflow.serialization.serialized_objects import DagSerialization, LazyDeserializedDAG
 
-from airflow_batch.factory.dags import INVALID_TAG
+from airflow_batch.factory.broken import INVALID_TAG
 from tests.support.airflow import ROOT
 from tests.support.running import loop, stage
 

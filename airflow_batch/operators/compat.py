@@ -1,0 +1,88 @@
+"""All that differs between Airflow 3.2, 3.3 and 3.4, and all that we need of Airflow beyond its public interface."""
+
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from airflow import __version__
+from airflow.sdk import DAG, BaseOperator, conf
+
+_VERSION = tuple(map(int, __version__.split(".")[:2]))
+
+SHOWS_FILELOC_AS_CODE = _VERSION < (3, 4)
+"""From 3.4 on, the Code tab shows the Python file that made a DAG, wherever its `fileloc` points."""
+
+_IGNORE_FILE = ".airflowignore"
+
+
+def mark_as_result(dag: DAG, task: BaseOperator) -> None:
+    if _VERSION >= (3, 3):
+        dag.add_result(task.output)
+
+
+def increment(counter: str, count: int, tags: dict[str, str]) -> None:
+    from airflow.sdk.observability import stats
+
+    (stats if _VERSION >= (3, 3) else stats.Stats).incr(counter, count, tags=tags)
+
+
+def files_not_ignored(folder: Path) -> Iterator[Path]:
+    """The files below a folder, by Airflow's own reading of each `.airflowignore` in its bundle."""
+    from airflow.sdk._shared.module_loading import find_path_from_directory
+
+    root = _dags_folder() if _bundle_root(folder) == _dags_folder() else (ignoring_folders(folder) or [folder])[-1]
+    found = find_path_from_directory(root, _IGNORE_FILE, conf.get("core", "dag_ignore_file_syntax"))
+    return (path for path in map(Path, found) if path.is_relative_to(folder))
+
+
+def ignoring_folders(folder: Path) -> list[Path]:
+    """Of this folder and those above it in its bundle, the ones that have an `.airflowignore`."""
+    root = _bundle_root(folder)
+    return [each for each in (folder, *folder.parents) if each.is_relative_to(root) and (each / _IGNORE_FILE).exists()]
+
+
+def _bundle_root(folder: Path) -> Path:
+    """Airflow does not tell a DAG file where its bundle begins, but puts that folder on `sys.path`."""
+    roots = {*map(Path, sys.path), _dags_folder()}
+    return next((each for each in (folder, *folder.parents) if each in roots), folder)
+
+
+def check_executor(name: str, loader: Path) -> None:
+    """Raises unless the executor is a global one, or belongs to the team whose bundle holds the loader."""
+    from airflow.exceptions import UnknownExecutorException
+    from airflow.executors.executor_loader import ExecutorLoader
+
+    for team in [*_teams(loader), None]:
+        try:
+            ExecutorLoader.lookup_executor_name_by_str(name, team_name=team, validate_teams=False)
+            return
+        except UnknownExecutorException:
+            if team is None:
+                raise
+
+
+def _teams(loader: Path) -> list[str]:
+    """The loader's team, if it has one. If its bundle keeps its files in a place of its own, that may be any team."""
+    from airflow.dag_processing.bundles.base import get_bundle_base_folder
+
+    def holds_loader(bundle: dict[str, Any]) -> bool:
+        is_local = bundle["classpath"].endswith(".LocalDagBundle")
+        root = bundle.get("kwargs", {}).get("path") or _dags_folder() if is_local else None
+        return loader.is_relative_to(root or get_bundle_base_folder(bundle["name"]))
+
+    bundles: Any = conf.getjson("dag_processor", "dag_bundle_config_list") or []
+    return [bundle["team_name"] for bundle in [*filter(holds_loader, bundles)] or bundles if bundle.get("team_name")]
+
+
+def _dags_folder() -> Path:
+    return Path(conf.get("core", "dags_folder")).expanduser()
+
+
+def serialized(dag: DAG) -> dict[str, Any]:
+    """The DAG as Airflow stores it. Raises if Airflow could not store it, or not read it back."""
+    from airflow.serialization.serialized_objects import DagSerialization
+
+    stored = DagSerialization.to_dict(dag)
+    DagSerialization.from_dict(stored)
+    return stored
