@@ -17,6 +17,7 @@ from airflow_batch.operators.foreach import ForEachOperator
 from airflow_batch.operators.params import form_params
 from airflow_batch.operators.ranges import RangeGroup, ReadOperator
 from airflow_batch.operators.run import ResultOperator, StartOperator
+from airflow_batch.operators.single import PipelineOperator
 from airflow_batch.operators.stage import StageOperator
 from airflow_batch.operators.transforms import FilterOperator, JsonTransformOperator
 from airflow_batch.pipeline import Pipeline, Stage
@@ -60,7 +61,11 @@ def empty_dag(pipeline: Pipeline) -> PipelineDAG:
 
 def pipeline_dag(definition: Definition) -> PipelineDAG:
     with (dag := empty_dag(definition.pipeline)):
-        compat.mark_as_result(dag, _tasks_per_stage(definition))
+        if definition.pipeline.spec.tasks == "one":
+            last: BaseOperator = PipelineOperator(task_id="result", definition=definition)
+        else:
+            last = _tasks_per_stage(definition)
+        compat.mark_as_result(dag, last)
     return dag
 
 

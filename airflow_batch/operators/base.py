@@ -12,6 +12,7 @@ from airflow.sdk.exceptions import AirflowFailException, AirflowRescheduleExcept
 from airflow_batch.engine.run import Run, begin_redrive
 from airflow_batch.engine.state.manifest import StoredRun
 from airflow_batch.errors import BatchError, Interrupted, NotReadyError, StoreError
+from airflow_batch.operators.compat import sdk_in_child_processes
 from airflow_batch.operators.sources import keep_in_store
 from airflow_batch.pipeline import Pipeline
 from airflow_batch.store import Store, open_store
@@ -104,7 +105,8 @@ class BatchOperator(BaseOperator):
         _die_of_segfaults()
         self._is_working = True
         try:
-            return self.work(context)
+            with sdk_in_child_processes():
+                return self.work(context)
         except NotReadyError as error:
             raise self._wait(error, context) from None
         except (BatchError, StoreError) as error:

@@ -1,12 +1,17 @@
 """All that differs between Airflow 3.2, 3.3 and 3.4, and all that we need of Airflow beyond its public interface."""
 
+import os
 import sys
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from airflow import __version__
 from airflow.sdk import DAG, BaseOperator, conf
+from airflow.sdk.exceptions import AirflowRuntimeError
+
+from airflow_batch.engine.processes import call_in_parent
 
 _VERSION = tuple(map(int, __version__.split(".")[:2]))
 
@@ -86,3 +91,49 @@ def serialized(dag: DAG) -> dict[str, Any]:
     stored = DagSerialization.to_dict(dag)
     DagSerialization.from_dict(stored)
     return stored
+
+
+@contextmanager
+def sdk_in_child_processes() -> Iterator[None]:
+    """Lets the processes that the engine forks ask for connections and Variables, and have their secrets masked.
+
+    A task has one socket to its supervisor, on which the requests of several processes would be mixed up.
+    """
+    from airflow.sdk.execution_time import task_runner
+
+    if (comms := getattr(task_runner, "SUPERVISOR_COMMS", None)) is None:  # The operator was called directly.
+        yield
+        return
+    task_runner.SUPERVISOR_COMMS = _RelayedComms(comms)  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        task_runner.SUPERVISOR_COMMS = comms
+
+
+class _RelayedComms:
+    def __init__(self, comms: Any) -> None:
+        self.comms, self._pid = comms, os.getpid()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.comms, name)
+
+    def send(self, msg: Any) -> Any:
+        response, refusal = call_in_parent(_send_to_supervisor, msg)
+        if refusal:
+            raise AirflowRuntimeError(refusal)
+        return response
+
+    async def asend(self, msg: Any) -> Any:
+        return await self.comms.asend(msg) if os.getpid() == self._pid else self.send(msg)
+
+
+def _send_to_supervisor(msg: Any) -> tuple[Any, Any]:
+    """The response, or else the refusal, whose exception cannot be pickled."""
+    from airflow.sdk.execution_time import task_runner
+
+    relay: Any = task_runner.SUPERVISOR_COMMS
+    try:
+        return relay.comms.send(msg), None
+    except AirflowRuntimeError as error:
+        return None, error.error

@@ -68,9 +68,8 @@ class _Field:
         if schema.get("format") == "time":
             # Airflow's own check of a time refuses the zone that JSON Schema demands, so this is a text field.
             del schema["format"]
-            description = (
-                f"{description or ''} A time such as 14:30, in {self.timezone} unless it names a zone.".strip()
-            )
+            hint = f"A time such as 14:30, in {self.timezone} unless it names a zone."
+            description = f"{description} {hint}" if description else hint
         if {*self.types} - {"null"} == {"boolean"} and "default" not in self.schema:
             return Param(False, description, **schema)  # A switch that nobody has touched looks off.
         if not self.is_optional:

@@ -26,9 +26,13 @@ _MOST_RANGES_BY_DEFAULT = 16
 _PLACEMENT = ("queue", "executor", "executor_config", "run_as_user", "owner")
 
 
+def default_ranges() -> int:
+    return settings().ranges or min(cores(), _MOST_RANGES_BY_DEFAULT)
+
+
 def _capacity(context: Context) -> Capacity:
     return Capacity(
-        ranges=settings().ranges or min(cores(), _MOST_RANGES_BY_DEFAULT),
+        ranges=default_ranges(),
         at_once=context["dag"].max_active_tasks,
         most_ranges=conf.getint("core", "max_map_length"),
         shows_items=True,
@@ -152,7 +156,7 @@ class RangeGroup(TaskGroup):
     @property
     def collect_task_id(self) -> str:
         """It has the prefix of any group around this one."""
-        return str((self.parent_group or self).child_id(self.group_display_name))
+        return str((self.parent_group or self).child_id(self.group_display_name))  # type: ignore[no-untyped-call]
 
     @property
     def output(self) -> XComArg:

@@ -1,33 +1,47 @@
 """What Airflow's DAG processor makes of a dags folder."""
 
+import io
 import json
+import os
 import shutil
 import subprocess
 import sys
+import zipfile
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
-from airflow.dag_processing.dagbag import DagBag
-from airflow.sdk import Asset, CronDataIntervalTimetable
+from airflow.dag_processing.dagbag import BundleDagBag, DagBag
+from airflow.sdk import DAG, Asset, CronDataIntervalTimetable, TaskGroup
 from airflow.serialization.serialized_objects import DagSerialization, LazyDeserializedDAG
 
-from airflow_batch.factory.broken import INVALID_TAG
+from airflow_batch import DAG_TAG, FilterOperator, ForEachOperator, JsonTransformOperator
+from airflow_batch.errors import BatchError
+from airflow_batch.factory.broken import INVALID_TAG, problems_of
+from airflow_batch.operators.sources import local_cache
+from airflow_batch.store import open_store
 from tests.support.airflow import ROOT
 from tests.support.running import loop, stage
 
 COPY = stage("copy", "json_transform")
 PLAIN = {"stages": [COPY]}
+LOADER = (ROOT / "dags" / "batch_pipelines.py").read_text()
 
 
 @pytest.fixture
-def parse(tmp_path):
-    def parse(files):
+def parse(tmp_path, tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("AIRFLOW_HOME", str(tmp_path_factory.mktemp("home")))
+    monkeypatch.setattr(sys, "path", [*sys.path])
+
+    def parse(files, loader="batch_pipelines.py"):
         for name, content in files.items():
             path = tmp_path / (name if "." in name else f"{name}.pipeline.json")
-            path.parent.mkdir(exist_ok=True)
+            path.parent.mkdir(parents=True, exist_ok=True)
             text = json.dumps(content) if isinstance(content, dict) else content
             path.write_bytes(text.encode() if isinstance(text, str) else text)
-        bag = DagBag(shutil.copy(ROOT / "dags" / "batch_pipelines.py", tmp_path), bundle_path=tmp_path)
+        if loader.endswith(".py"):
+            (tmp_path / loader).write_text(LOADER)
+        bag = BundleDagBag(tmp_path / loader, bundle_path=tmp_path, bundle_name="dags-folder")
         assert bag.import_errors == {}
         for dag in bag.dags.values():
             DagSerialization.from_dict(DagSerialization.to_dict(dag))
@@ -55,7 +69,7 @@ def test_a_loop_is_a_group_whose_last_task_has_its_id(parse):
         "each.ranges": {"each.split"},
         "each": {"each.split", "each.ranges"},
         "next": {"each"},
-        "result": {"start", "each", "next"},
+        "result": {"next"},
     }
     ranges, collect = dag.get_task("each.ranges"), dag.get_task("each")
     assert (ranges.task_type, ranges.pool, ranges.max_active_tis_per_dagrun) == ("ForEachOperator", "api", 3)
@@ -84,22 +98,35 @@ def test_each_kind_of_schedule(parse, schedule):
     assert type(dag.timetable).__name__ != "NullTimetable"
 
 
-def test_the_trigger_form_is_typed(parse):
-    properties = {
-        "name": {"type": "string", "description": "Whose."},
-        "size": {"type": "integer", "minimum": 1, "default": 3},
-        "mode": {"type": "string", "enum": ["a", "b"]},
-        "anything": {"type": "array"},
-        "odd": {"type": "object", "default": {"__classname__": "x"}},
-    }
-    params = parse({"p": {**PLAIN, "input": {"properties": properties, "required": ["name"]}}})["p"].params
-    schemas = {name: params.get_param(name).schema for name in properties}
+def test_a_task_is_named_after_its_component(parse):
+    stages = [
+        COPY,
+        stage("keep", "filter", {"items": [], "condition": "item"}),
+        stage("log", "logger", {"message": "x"}),
+    ]
+    dag = parse({"p": {"stages": [*stages, *loop(stage("t", "json_transform"))]}})["p"]
 
-    assert (schemas["name"], params.get_param("name").description) == ({"type": "string"}, "Whose.")
-    assert (schemas["size"], params["size"]) == ({"type": "integer", "minimum": 1}, 3)
-    assert schemas["mode"] == {"type": ["string", "null"], "enum": ["a", "b", None]}
-    assert "number" in schemas["anything"]["items"]["type"]
-    assert params["odd"] is None, "the run's first task fills in a default that Airflow cannot store"
+    assert [type(dag.get_task(name)) for name in ("copy", "keep")] == [JsonTransformOperator, FilterOperator]
+    assert [dag.get_task(name).operator_name for name in ("log", "each")] == ["logger", "foreach"]
+    assert dag.get_task("result").upstream_task_ids == {"copy", "keep", "log", "each"}
+
+
+def test_one_task_takes_the_default_arguments(parse):
+    dag = parse({"p": {"tasks": "one", "stages": loop(COPY), "airflow": {"default_args": {"pool": "api"}}}})["p"]
+
+    assert [(task.task_id, task.task_type, task.pool) for task in dag.tasks] == [("result", "PipelineOperator", "api")]
+
+
+def test_a_hand_written_loop_finds_its_dag_and_group():
+    with DAG("by-hand") as dag, TaskGroup("outer") as outer:
+        ForEachOperator.over("a", items=[1], handler=abs)
+    ForEachOperator.over("b", items=[1], handler=abs, dag=dag)
+    ForEachOperator.over("c", items=[1], handler=abs, task_group=outer)
+
+    assert {"batch_start", "outer.a", "outer.a.split", "b", "b.ranges", "outer.c"} < set(dag.task_ids)
+    assert dag.tags == {DAG_TAG}
+    with pytest.raises(TypeError, match="needs a DAG"):
+        ForEachOperator.over("d", items=[1], handler=abs)
 
 
 @pytest.mark.parametrize(
@@ -121,9 +148,109 @@ def test_the_trigger_form_is_typed(parse):
 def test_a_broken_file_explains_itself_and_harms_no_other(parse, content, explanation):
     dags = parse({"bad": content, "good": PLAIN})
 
-    assert (dags["bad"].tags, dags["bad"].task_ids) == ({INVALID_TAG}, ["result"])
+    assert (dags["bad"].tags, dags["bad"].task_ids) == ({INVALID_TAG, DAG_TAG}, ["result"])
     assert explanation in dags["bad"].doc_md
     assert dags["good"].task_ids == ["start", "copy", "result"]
+
+
+NIGHTLY = {"name": "nightly", "schedule": "@daily", "airflow": {"on_failure_callback": "alerts:page"}, **PLAIN}
+TYPOS = {
+    "a component": json.dumps(NIGHTLY).replace("json_transform", "json_transfrom"),
+    "the syntax": json.dumps(NIGHTLY)[:-3],
+    "before the name": json.dumps(NIGHTLY).replace('"name"', 'name"'),
+    "the schedule": json.dumps(NIGHTLY).replace("@daily", "@dialy"),
+    "an emptied file": "",
+}
+
+
+@pytest.mark.parametrize("typo", TYPOS)
+def test_a_file_that_breaks_keeps_its_tasks_schedule_and_alerts_but_starts_no_run(parse, typo):
+    good = parse({"p": NIGHTLY})["nightly"]
+
+    [(dag_id, dag)] = parse({"p": TYPOS[typo]}).items()
+
+    assert (dag_id, dag.task_ids, dag.timetable) == ("nightly", good.task_ids, good.timetable)
+    assert dag.on_failure_callback == good.on_failure_callback
+    problems = problems_of({"tags": [{"name": tag} for tag in dag.tags], "doc_md": dag.doc_md})
+    assert problems.startswith("p.pipeline.json")
+    with pytest.raises(BatchError, match="must be mended") as refusal:
+        dag.get_task("start").definition.to_pin(open_store())
+    assert problems in str(refusal.value)
+    assert INVALID_TAG not in parse({"p": NIGHTLY})["nightly"].tags
+
+
+def test_a_broken_file_fails_on_the_schedule_that_it_states(parse):
+    broken = {**NIGHTLY, "stages": [stage("a", "fliter")]}
+
+    dag = parse({"p": broken})["nightly"]
+    assert (dag.task_ids, dag.timetable) == (["result"], CronDataIntervalTimetable("@daily", "UTC"))
+    assert dag.on_failure_callback
+
+    parse({"p": NIGHTLY})
+    dag = parse({"p": {**broken, "schedule": "@hourly"}})["nightly"]
+    assert (dag.task_ids, dag.timetable) == (["start", "copy", "result"], CronDataIntervalTimetable("@hourly", "UTC"))
+
+
+@pytest.mark.parametrize("typo", TYPOS)
+def test_a_worker_on_another_machine_finds_the_source_that_a_run_pinned(parse, monkeypatch, typo):
+    parse({"p": NIGHTLY})["nightly"].get_task("start").definition.to_pin(open_store(create=True))
+    shutil.rmtree(local_cache().location)
+    monkeypatch.setenv("_AIRFLOW_PARSING_CONTEXT_DAG_ID", "nightly")
+
+    monkeypatch.setenv("_AIRFLOW_PARSING_CONTEXT_TASK_ID", "copy")
+    assert parse({"p": TYPOS[typo]})["nightly"].get_task("copy").task_type == "JsonTransformOperator"
+    monkeypatch.setenv("_AIRFLOW_PARSING_CONTEXT_TASK_ID", "newer")
+    assert parse({})["nightly"].get_task("newer").task_type == "InvalidPipelineOperator"
+
+
+def test_a_stage_may_name_the_executor_of_its_own_team(tmp_path):
+    local = "airflow.dag_processing.bundles.local.LocalDagBundle"
+    bundles = [
+        {"name": team, "classpath": local, "kwargs": {"path": str(tmp_path / team)}, "team_name": team} for team in "ab"
+    ]
+    (tmp_path / "a").mkdir()
+    (tmp_path / "a" / "loader.py").write_text(LOADER)
+    for name in ("ours", "theirs"):
+        pipeline = {"stages": [{**COPY, "airflow": {"executor": name}}]}
+        (tmp_path / "a" / f"{name}.pipeline.json").write_text(json.dumps(pipeline))
+    env = {
+        "AIRFLOW__CORE__MULTI_TEAM": "true",
+        "AIRFLOW__CORE__EXECUTOR": "LocalExecutor;a=ours:LocalExecutor;b=theirs:LocalExecutor",
+        "AIRFLOW__DAG_PROCESSOR__DAG_BUNDLE_CONFIG_LIST": json.dumps(bundles),
+    }
+    program = f"""
+from airflow.dag_processing.dagbag import BundleDagBag
+bag = BundleDagBag("{tmp_path}/a/loader.py", bundle_path="{tmp_path}/a", bundle_name="a")
+assert bag.import_errors == {{}}, bag.import_errors
+assert bag.dags["ours"].get_task("copy").executor == "ours"
+assert "Unknown executor" in bag.dags["theirs"].doc_md
+"""
+    done = subprocess.run([sys.executable, "-c", program], env=os.environ | env, capture_output=True, text=True)
+
+    assert done.returncode == 0, done.stderr
+
+
+def test_a_zipped_loader_finds_its_pipelines_and_follows_the_archive(parse):
+    def zipped(files):
+        with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
+            for name, text in {"zipped_loader.py": LOADER, **files}.items():
+                archive.writestr(name, text)
+        return parse({"team.zip": content.getvalue()}, loader="team.zip")
+
+    plain = json.dumps(PLAIN)
+    dags = zipped({"a.pipeline.json": plain, "sub/b.pipeline.json": plain, "sub/rows.csv": "n", "../out.txt": ""})
+    assert sorted(dags) == ["a", "b"]
+    assert (dags["b"].source.with_name("rows.csv").read_text(), dags["b"].source.read_text()) == ("n", plain)
+    assert list(Path(local_cache().location).rglob("out.txt")) == []
+
+    dags = zipped({"a.pipeline.json": json.dumps({**PLAIN, "description": "Edited."})})
+    assert {name: dag.description for name, dag in dags.items()} == {"a": "Edited."}
+
+
+def test_the_ignore_file_at_the_top_of_a_bundle_counts(parse):
+    files = {"team/kept": PLAIN, "team/drafts/a": PLAIN, ".airflowignore": "team/drafts/\n"}
+
+    assert list(parse(files, loader="team/loader.py")) == ["kept"]
 
 
 def test_two_files_with_one_name_are_reported(parse):
