@@ -1,9 +1,13 @@
 PYTHON ?= python3
 PORT ?= 8080
 BIN := .venv/bin
-INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --constraints constraints.txt
+UV_INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode
+INSTALL := $(UV_INSTALL) --python $(BIN)/python --constraints constraints.txt
+COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate
+VERSIONS := oldest newest
+OVERRIDES_newest := --overrides .ci/overrides-newest.txt
 
-.PHONY: run test test-slow lint format bench docs constraints
+.PHONY: run test test-slow test-versions lint format bench docs constraints
 
 run: .venv/.run  ## Start Airflow, run the tutorial, and serve until Ctrl-C
 	@PORT=$(PORT) exec $(BIN)/python -m dev.demo
@@ -13,6 +17,11 @@ test: .venv/.dev  ## The tests, with a running Airflow among them
 
 test-slow: .venv/.dev  ## Crashes, Celery, the browser and installation
 	$(BIN)/pytest -q -m slow --numprocesses 2 --dist loadfile
+
+test-versions: $(VERSIONS:%=test-on-%)  ## The tutorial and the tab, on the oldest and the newest Airflow
+
+test-on-%: .venv/.dev .venv/airflow-%/.installed
+	TEST_AIRFLOW_PYTHON=.venv/airflow-$*/bin/python $(BIN)/pytest -q tests/live/test_versions.py
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -31,8 +40,15 @@ docs: .venv/.dev  ## Write the component and function references anew
 	$(BIN)/python -m airflow_batch.cli.reference docs
 
 constraints: .venv/.uv  ## Pin whatever pyproject.toml has gained
-	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --all-extras --no-header --no-annotate \
-		--output-file constraints.txt pyproject.toml
+	$(COMPILE) --all-extras --output-file constraints.txt pyproject.toml
+	$(foreach each,$(VERSIONS),$(COMPILE) $(OVERRIDES_$(each)) --output-file .ci/airflow-$(each).txt \
+		pyproject.toml .ci/airflow-$(each).in &&) true
+
+.PRECIOUS: .venv/airflow-%/.installed
+.venv/airflow-%/.installed: .venv/.uv pyproject.toml .ci/airflow-%.txt
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(@D)
+	$(UV_INSTALL) --python $(@D)/bin/python $(OVERRIDES_$*) --requirements .ci/airflow-$*.txt --editable .
+	@touch $@
 
 # Kept apart, as it is an Airflow plugin, and every task would spend time importing it.
 .venv/peers: .venv/.uv

@@ -15,6 +15,8 @@ SETTINGS = {
     "AIRFLOW__DAG_PROCESSOR__MIN_FILE_PROCESS_INTERVAL": "5",
     "AIRFLOW__DAG_PROCESSOR__REFRESH_INTERVAL": "10",
     "AIRFLOW__CORE__MIN_SERIALIZED_DAG_UPDATE_INTERVAL": "0",
+    # A task that ends does not wake the scheduler, so each task of a chain waits this long. The default is a second.
+    "AIRFLOW__SCHEDULER__SCHEDULER_IDLE_SLEEP_TIME": "0.2",
 }
 
 
@@ -32,7 +34,7 @@ def serve(airflow: LocalAirflow) -> None:
   Airflow   {airflow.url}/dags/{TUTORIAL}
   Login     admin / {airflow.password("admin")}
 
-Drop a *.pipeline.json into dags/ and it becomes a DAG. Ctrl-C stops Airflow.""",
+Drop a *.pipeline.json or *.pipeline.yaml into dags/ and it becomes a DAG. Ctrl-C stops Airflow.""",
         flush=True,
     )
     while True:

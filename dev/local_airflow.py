@@ -26,10 +26,8 @@ COMPONENTS = {
     "scheduler": ["scheduler", "--skip-serve-logs"],
     "dag-processor": ["dag-processor"],
 }
-# SQLite has one writer at a time, and on a busy machine its default wait of five seconds is not enough. But the API
-# server waits on its event loop, which the holder of the lock may need in order to finish. It had better fail soon.
-_LOCK_SECONDS, _API_LOCK_SECONDS = 60, 2
-_DATABASE = "AIRFLOW__DATABASE__SQL_ALCHEMY_CONN"
+# SQLite has one writer at a time, and on a busy machine its default wait of five seconds is not enough.
+_LOCK_SECONDS = 60
 
 
 class AirflowError(Exception):
@@ -43,8 +41,16 @@ def free_port() -> int:
 
 class LocalAirflow:
     def __init__(
-        self, home: Path, dags: Path, port: int | None = None, env: dict[str, str] | None = None, prefix: str = ""
+        self,
+        home: Path,
+        dags: Path,
+        port: int | None = None,
+        env: dict[str, str] | None = None,
+        prefix: str = "",
+        python: str = sys.executable,
     ) -> None:
+        """`python` is the interpreter of the environment that has Airflow."""
+        self.python = Path(python).absolute()
         self.home, self.dags, self.port = home.absolute(), dags.absolute(), port or free_port()
         self.url = f"http://127.0.0.1:{self.port}{prefix}"
         self.processes: dict[str, subprocess.Popen[bytes]] = {}
@@ -55,7 +61,7 @@ class LocalAirflow:
                 for name, value in os.environ.items()
                 if not name.startswith(("AIRFLOW__", "AIRFLOW_CONFIG"))
             },
-            "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+            "PATH": f"{self.python.parent}{os.pathsep}{os.environ['PATH']}",
             "AIRFLOW_HOME": str(self.home),
             "AIRFLOW__API__HOST": "127.0.0.1",
             "AIRFLOW__API__PORT": str(self.port),
@@ -63,8 +69,9 @@ class LocalAirflow:
             "AIRFLOW__CORE__DAGS_FOLDER": str(self.dags),
             "AIRFLOW__CORE__LOAD_EXAMPLES": "false",
             "AIRFLOW__CORE__PARALLELISM": "8",
+            "AIRFLOW__CORE__PLUGINS_FOLDER": str(Path(__file__).with_name("plugins")),
             "AIRFLOW__CORE__SIMPLE_AUTH_MANAGER_USERS": "admin:admin,viewer:viewer",
-            _DATABASE: f"sqlite:///{self.home}/airflow.db?timeout={_LOCK_SECONDS}",
+            "AIRFLOW__DATABASE__SQL_ALCHEMY_CONN": f"sqlite:///{self.home}/airflow.db?timeout={_LOCK_SECONDS}",
             **(env or {}),
         }
         self.api = httpx.Client(base_url=f"{self.url}/api/v2", timeout=60, trust_env=False)
@@ -91,15 +98,14 @@ class LocalAirflow:
         if self.spawn("migrate", ["db", "migrate"]).wait():
             raise AirflowError(f"Airflow's database could not be set up:\n{self.output('migrate')}")
         del self.processes["migrate"]
-        impatient = self.env[_DATABASE].replace(f"timeout={_LOCK_SECONDS}", f"timeout={_API_LOCK_SECONDS}")
         for name, arguments in COMPONENTS.items():
-            self.spawn(name, arguments, {_DATABASE: impatient} if name == "api-server" else None)
+            self.spawn(name, arguments)
         self.api.headers["Authorization"] = f"Bearer {self.until('the API server', lambda: self.token('admin'))}"
 
     def spawn(self, name: str, arguments: list[str], env: dict[str, str] | None = None) -> subprocess.Popen[bytes]:
         with (self.home / f"{name}.log").open("ab") as log:
             self.processes[name] = subprocess.Popen(
-                [sys.executable, "-m", "airflow", *arguments],
+                [self.python, "-m", "airflow", *arguments],
                 env=self.env | (env or {}),
                 cwd=self.home,
                 stdin=subprocess.DEVNULL,
@@ -153,9 +159,7 @@ class LocalAirflow:
 
     def request(self, method: str, path: str, **arguments: Any) -> Any:
         """The answer's JSON, or None if there is no such thing."""
-        for _ in range(10):
-            if "Database error" not in (response := self.api.request(method, path, **arguments)).text[:100]:
-                break
+        response = self.api.request(method, path, **arguments)
         if response.is_error and not (response.status_code == 404 and method == "GET"):
             raise AirflowError(f"{method} {path}: {response.status_code} {response.text[:2000]}")
         return response.json() if response.is_success and response.content else None

@@ -16,6 +16,8 @@ x-airflow: &airflow
     AIRFLOW__CORE__EXECUTOR: CeleryExecutor
     AIRFLOW__CORE__FERNET_KEY: ${FERNET_KEY:?run ./make-env first}
     AIRFLOW__DATABASE__SQL_ALCHEMY_CONN: postgresql+psycopg2://airflow:${POSTGRES_PASSWORD:?run ./make-env first}@postgres/airflow
+    # A task that ends does not wake the scheduler, so each task of a chain waits this long. The default is a second.
+    AIRFLOW__SCHEDULER__SCHEDULER_IDLE_SLEEP_TIME: "0.2"
     # A lost worker's ranges go on elsewhere after one minute, not five.
     AIRFLOW__SCHEDULER__TASK_INSTANCE_HEARTBEAT_TIMEOUT: "60"
   # Every service runs as the image's own user, since only its owner can read the work store.

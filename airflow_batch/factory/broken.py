@@ -14,7 +14,11 @@ from airflow_batch.factory.dags import PipelineDAG, check_as_airflow_will, empty
 from airflow_batch.factory.documentation import printable, problems_docs, problems_in
 from airflow_batch.operators.base import BatchOperator, Definition
 from airflow_batch.operators.sources import Source, last_good_sources
-from airflow_batch.pipeline import Pipeline, build_pipeline, read_json
+from airflow_batch.pipeline import Pipeline, build_pipeline
+from airflow_batch.pipeline.documents import Document
+from airflow_batch.pipeline.json_text import read_text
+from airflow_batch.pipeline.loading import MAX_FILE_MB
+from airflow_batch.pipeline.problems import CannotContinueError, Problems
 
 INVALID_TAG = "invalid-pipeline"
 _SCHEDULE_KEYS = ("schedule", "timezone", "start_date", "end_date", "catchup")
@@ -101,9 +105,10 @@ class _BrokenFile:
         return replace(build_pipeline(document, self.path), name=self.dag_id)
 
     def _document(self) -> dict[str, Any]:
-        with suppress(BatchError):
-            if isinstance(document := read_json(self.path), dict):
-                return document
+        problems = Problems(str(self.path))
+        with suppress(CannotContinueError):
+            document = Document(read_text(self.path, MAX_FILE_MB, problems), self.path.name).parse(problems)
+            return document if isinstance(document, dict) else {}
         return {}
 
 

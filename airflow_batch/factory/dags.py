@@ -89,7 +89,7 @@ def _tasks_per_stage(definition: Definition) -> BaseOperator:
 
 def _tasks(stage: Stage, definition: Definition) -> tuple[BaseOperator, BaseOperator]:
     """The stage's first task and its last."""
-    arguments = airflow_arguments(stage.spec.airflow, definition.pipeline.folder)
+    arguments = airflow_arguments(stage.spec.airflow, stage.folder or definition.pipeline.folder)
     if stage.spec.description:
         arguments.setdefault("doc_md", printable(stage.spec.description))
     if stage.completes:

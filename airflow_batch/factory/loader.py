@@ -17,7 +17,7 @@ from airflow_batch.factory.dags import check_as_airflow_will, pipeline_dag
 from airflow_batch.operators import compat, sources
 from airflow_batch.operators.base import Definition
 from airflow_batch.pipeline import InvalidPipelineError, load_pipeline, pipeline_name
-from airflow_batch.pipeline.discovery import SUFFIX
+from airflow_batch.pipeline.discovery import SUFFIXES
 
 
 @dataclass(frozen=True)
@@ -68,8 +68,8 @@ def _problems(error: BaseException, path: Path) -> str:
 
 def _claim_of(dag_id: str, folder: Path) -> list[_Claim]:
     """The file of one DAG, found with as little reading as may be."""
-    usual = folder / f"{dag_id}{SUFFIX}"
-    if usual.is_file() and not compat.ignoring_folders(folder) and pipeline_name(usual) == dag_id:
+    usual = next((path for path in _usual_paths(dag_id, folder) if path.is_file()), None)
+    if usual and not compat.ignoring_folders(folder) and pipeline_name(usual) == dag_id:
         return [_Claim(dag_id, usual)]
     files = _pipeline_files(folder)
     if claims := [claim for claim in _claims(folder, files) if claim.dag_id == dag_id]:
@@ -85,13 +85,17 @@ def _claims(folder: Path, files: list[Path]) -> Iterator[_Claim]:
         by_name[_name_of(path)].append(path)
     for name, paths in by_name.items():
         # So that a stray copy does not stop the original, a file that is called after the DAG keeps it.
-        owner = paths[0] if len(paths) == 1 else next((p for p in paths if p == folder / f"{name}{SUFFIX}"), None)
+        owner = paths[0] if len(paths) == 1 else next((p for p in _usual_paths(name, folder) if p in paths), None)
         listed = " and ".join(str(path.relative_to(folder)) for path in paths)
         clash = f"{listed} have the same name, {name!r}. Give each its own `name`."
         yield _Claim(name, owner) if owner else _Claim(name, paths[0], clash)
         for path in (path for path in paths if owner and path != owner):
             dag_id = f"{name[:200]}.duplicate-{sha256(bytes(path.relative_to(folder))).hexdigest()[:6]}"
             yield _Claim(dag_id, path, clash, is_copy=True)
+
+
+def _usual_paths(name: str, folder: Path) -> list[Path]:
+    return [folder / f"{name}{suffix}" for suffix in SUFFIXES]
 
 
 def _name_of(path: Path) -> str:
@@ -109,6 +113,6 @@ def _is_valid(path: Path) -> bool:
 
 
 def _pipeline_files(folder: Path) -> list[Path]:
-    paths = (path for path in compat.files_not_ignored(folder) if path.name.endswith(SUFFIX))
+    paths = (path for path in compat.files_not_ignored(folder) if path.name.endswith(SUFFIXES))
     # Hidden ones are editors' lock files, and the versions that Kubernetes keeps behind a mounted folder.
     return sorted(path for path in paths if not any(part.startswith(".") for part in path.relative_to(folder).parts))

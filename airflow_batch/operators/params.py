@@ -63,8 +63,9 @@ class _Field:
             schema["items"] = {"type": self.schema["items"].get("type", _ANY_TYPE)}
         if "integer" in self.types and "number" not in self.types:
             schema = _INTEGER_BOUNDS | schema
-        if self.schema.get("writeOnly") and "string" in self.types:
-            schema["format"] = "password"
+        if self.schema.get("writeOnly") or schema.get("format") == "password":
+            # Whoever may see the DAG sees its params. The run fills in the default itself.
+            schema, default = schema | ({"format": "password"} if "string" in self.types else {}), None
         if schema.get("format") == "time":
             # Airflow's own check of a time refuses the zone that JSON Schema demands, so this is a text field.
             del schema["format"]

@@ -15,7 +15,7 @@ from airflow_batch.operators.params import given_input
 from airflow_batch.operators.ranges import count_records, default_ranges
 from airflow_batch.operators.run import schedule_of
 from airflow_batch.operators.xcoms import publish_result
-from airflow_batch.pipeline import Stage
+from airflow_batch.pipeline import InvalidInputError, Stage
 from airflow_batch.settings import cores
 from airflow_batch.store import open_store
 
@@ -44,6 +44,8 @@ class PipelineOperator(BatchOperator):
 
     def is_worth_retrying(self, error: BatchError) -> bool:
         # Our default retries are for a worker that dies. Whoever asks for retries means errors too.
+        if isinstance(error, InvalidInputError) or self.definition.problems:
+            return False
         pipeline = self.definition.pipeline
         return self.definition.has_own_retries and any(stage.waits for stage in pipeline.stages.values())
 

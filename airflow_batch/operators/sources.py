@@ -12,7 +12,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from airflow_batch.errors import BatchError, StoreError
-from airflow_batch.pipeline import Pipeline, parse_pipeline
+from airflow_batch.pipeline import Pipeline, rebuild_pipeline
 from airflow_batch.settings import airflow_home
 from airflow_batch.store import Store, key_part, open_store
 from airflow_batch.store.local import LocalStore
@@ -20,10 +20,11 @@ from airflow_batch.store.local import LocalStore
 
 class Source(Struct):
     file_name: str
-    text: str
+    texts: dict[str, str]
+    """The file's own, and those of the files that it includes."""
 
     def parse(self, folder: Path) -> Pipeline:
-        return parse_pipeline(self.text, folder / self.file_name)
+        return rebuild_pipeline(self.texts, folder / self.file_name)
 
 
 def local_cache() -> Store:
@@ -32,11 +33,11 @@ def local_cache() -> Store:
 
 
 def keep_in_store(store: Store, pipeline: Pipeline) -> None:
-    store.save(_source_key(pipeline.name), Source(pipeline.path.name, pipeline.text))
+    store.save(_source_key(pipeline.name), Source(pipeline.path.name, pipeline.sources()))
 
 
 def keep_locally(pipeline: Pipeline) -> None:
-    cache, source = local_cache(), Source(pipeline.path.name, pipeline.text)
+    cache, source = local_cache(), Source(pipeline.path.name, pipeline.sources())
     with suppress(StoreError):  # On a read-only disk, the work store's copy has to do.
         if _load(cache, pipeline.name) != source or last_name_of(pipeline.path) != pipeline.name:
             keep_in_store(cache, pipeline)

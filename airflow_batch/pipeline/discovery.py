@@ -6,7 +6,6 @@ from pathlib import Path
 _EXTENSIONS = (".json", ".yaml", ".yml")
 SUFFIXES = tuple(f".pipeline{extension}" for extension in _EXTENSIONS)
 TEST_SUFFIXES = tuple(f".test{extension}" for extension in _EXTENSIONS)
-SUFFIX = SUFFIXES[0]
 
 
 def find_pipelines(folder: Path, suffixes: tuple[str, ...] = SUFFIXES) -> list[Path]:

@@ -39,7 +39,12 @@ def test_the_form_is_typed():
     assert (name.schema, name.description) == ({"type": "string"}, "Whose.")
     assert (size.schema, size.value) == ({"type": "number", "minimum": 1}, 3)
     assert "number" in param({"type": "array"}).schema["items"]["type"]
-    assert param({"type": "string", "writeOnly": True}).schema["format"] == "password"
+
+
+def test_a_secret_is_typed_unseen_and_its_default_is_not_shown():
+    secret = param({"type": "string", "writeOnly": True, "default": "hunter2"})
+
+    assert (secret.schema["format"], secret.value) == ("password", None)
 
 
 def test_the_run_fills_in_a_default_that_airflow_cannot_store():

@@ -284,6 +284,19 @@ def test_the_dag_gets_a_new_version_when_the_file_changes_and_only_then(parse):
     assert version("a") == version("a") != version("b")
 
 
+def test_a_yaml_file_is_a_dag_that_follows_the_files_which_it_includes(parse):
+    outer = "stages:\n  - {id: inner, component: include, config: {path: part.yaml}}\n"
+    part = "stages:\n  - {id: t, component: json_transform, config: {expression: %s}}\n"
+
+    first = parse({"p.pipeline.yaml": outer, "part.yaml": part % "a", "other": PLAIN})["p"]
+    second = parse({"part.yaml": part % "b"})["p"]
+    assert LazyDeserializedDAG.from_dag(first).hash != LazyDeserializedDAG.from_dag(second).hash
+
+    dags = parse({"part.yaml": "stages: ["})
+    assert [name for name, dag in dags.items() if INVALID_TAG in dag.tags] == ["p"]
+    assert dags["p"].task_ids == second.task_ids
+
+
 def test_parsing_imports_no_handler(parse):
     python = stage("a", "python", {"callable": "explosive:run"}, airflow={"on_failure_callback": "explosive:alert"})
     dag = parse({"p": {"stages": [python]}, "explosive.py": "raise SystemExit"})["p"]

@@ -131,6 +131,7 @@ def test_the_tutorial_has_a_named_task_for_each_item_in_order(airflow, runs):
     assert run.wait() == "success"
     assert list(run.xcom()["summary"].values()) == [8, 4, 2502, 2196, 312.75]
     assert run.xcom("process-items") == run.xcom()["processed_items"]
+    assert '"average_value": 312.75' in run.log("result")
     tasks = run.tasks("process-items.ranges")
     assert [task["rendered_map_index"] for task in tasks] == [f"PROD00{n}" for n in range(1, 9)]
     assert all(earlier["end_date"] <= later["start_date"] for earlier, later in pairwise(tasks))
@@ -212,7 +213,7 @@ def test_an_empty_form_field_is_no_input_and_a_misspelt_one_is_refused(airflow, 
 
     assert (empty.wait(), empty.xcom()) == ("success", {"n": 4})
     assert misspelt.wait() == "failed"
-    assert "Did you mean 'note'?" in misspelt.log("start")
+    assert "Did you mean 'note'?" in misspelt.log("result")
 
 
 def test_the_hand_written_example(runs):

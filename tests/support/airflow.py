@@ -1,12 +1,16 @@
 """A running Airflow with a dags folder of its own, which tests drop files into."""
 
 import json
+import os
 import shutil
+import sys
 from pathlib import Path
 
 from dev.local_airflow import LocalAirflow
 
 ROOT = Path(__file__).parents[2]
+PYTHON = os.environ.get("TEST_AIRFLOW_PYTHON", sys.executable)
+"""`make test-versions` points this at environments with other versions of Airflow."""
 QUICK = {
     "AIRFLOW__CORE__DAGS_ARE_PAUSED_AT_CREATION": "true",
     "AIRFLOW__CORE__MIN_SERIALIZED_DAG_UPDATE_INTERVAL": "0",
@@ -28,7 +32,7 @@ class TestAirflow(LocalAirflow):
     def __init__(self, folder, env=None, prefix=""):
         (dags := folder / "dags").mkdir(parents=True, exist_ok=True)
         shutil.copy(ROOT / "dags" / "batch_pipelines.py", dags)
-        super().__init__(folder / "home", dags, env=QUICK | (env or {}), prefix=prefix)
+        super().__init__(folder / "home", dags, env=QUICK | (env or {}), prefix=prefix, python=PYTHON)
         self.write("anchor", ANCHOR)
 
     def write(self, name, pipeline, files=None):

@@ -1,0 +1,100 @@
+"""What differs between Airflow's versions. `make test-versions` runs this on the oldest and the newest."""
+
+import json
+import shutil
+import zipfile
+from urllib.parse import quote
+
+import pytest
+
+from airflow_batch import DAG_TAG
+from tests.support.airflow import ROOT, TestAirflow
+from tests.support.running import loop, stage
+
+pytestmark = pytest.mark.slow
+
+SHOP = """
+import os, pathlib
+from airflow.sdk import Variable
+
+def ship(order):
+    if order == 2 and not pathlib.Path(Variable.get("folder"), "mended").exists():
+        raise ValueError("The postcode is missing.")
+    return order
+"""
+SHIP = stage("ship", "python", {"callable": "shop:ship"})
+SHIPPING = {"stages": loop(SHIP, items=list(range(40)), parallel=True, items_per_task=20, max_failed_records=1)}
+
+
+@pytest.fixture(scope="module")
+def airflow(tmp_path_factory):
+    airflow = TestAirflow(tmp_path_factory.mktemp("airflow"))
+    for example in ("batch-processing.pipeline.json", "hand_written.py"):
+        shutil.copy(ROOT / "dags" / example, airflow.dags)
+    airflow.write("one", {**SHIPPING, "tasks": "one"}, {"shop.py": SHOP})
+    airflow.write("broken", '{"stages": [{"id": "a", "component": "fliter"}]}')
+    with zipfile.ZipFile(airflow.dags / "team.zip", "w") as archive:
+        archive.write(ROOT / "dags" / "batch_pipelines.py", "team_loader.py")
+        archive.writestr("shipping/zipped.pipeline.json", json.dumps(SHIPPING))
+        archive.writestr("shipping/shop.py", SHOP)
+    with airflow:
+        airflow.request("POST", "/variables", json={"key": "folder", "value": str(airflow.home)})
+        yield airflow
+
+
+@pytest.fixture(scope="module")
+def runs(airflow):
+    return {name: airflow.trigger(name) for name in ("batch-processing", "hand_written", "one", "zipped", "broken")}
+
+
+def tab(run, path, method="GET", **arguments):
+    url = f"{run.airflow.url}/batch/dags/{run.dag_id}/runs/{quote(run.run_id, safe='')}/{path}"
+    return run.airflow.api.request(method, url, **arguments).raise_for_status()
+
+
+def test_the_tutorial_and_a_hand_written_dag_run(airflow, runs):
+    tutorial, by_hand = runs["batch-processing"], runs["hand_written"]
+
+    assert tutorial.wait() == "success", tutorial.log()
+    assert list(tutorial.xcom()["summary"].values()) == [8, 4, 2502, 2196, 312.75]
+    assert (by_hand.wait(), by_hand.xcom("total")) == ("success", 960)
+    assert airflow.request("GET", "/importErrors")["import_errors"] == []
+
+
+def test_the_file_is_shown_with_its_dag(airflow, runs):
+    code = airflow.request("GET", "/dagSources/batch-processing", headers={"Accept": "application/json"})["content"]
+    text = (airflow.dags / "batch-processing.pipeline.json").read_text().rstrip()
+
+    assert (text in code) != (text in airflow.dag("batch-processing")["doc_md"])
+
+
+def test_a_broken_file_explains_itself(runs):
+    assert runs["broken"].wait() == "failed"
+    assert "Did you mean 'filter'?" in runs["broken"].log("result")
+
+
+def test_the_tab_applies_to_the_tag_of_our_dags(airflow, runs):
+    [plugin] = [each for each in airflow.request("GET", "/plugins")["plugins"] if each["name"] == "airflow_batch"]
+
+    assert [view["applies_to"] for view in plugin["external_views"]] == [{"dag.tags.name": [DAG_TAG]}]
+    for name in runs:
+        assert DAG_TAG in [tag["name"] for tag in airflow.dag(name)["tags"]]
+
+
+def test_the_tab_shows_a_run_of_either_layout_and_redrives_it(airflow, runs):
+    both = runs["zipped"], runs["one"]
+    for run in both:
+        assert run.wait() == "success", run.log()
+        assert "<html" in tab(run, "").text
+        [each] = tab(run, "status").json()["stages"]
+        assert (each["status"]["counts"]["succeeded"], each["status"]["counts"]["failed"]) == (39, 1)
+        assert "The postcode is missing." in tab(run, "stages/each/failures.csv").text
+
+    (airflow.home / "mended").touch()
+    for run in both:
+        tab(run, "redrive", "POST", json={})
+
+    for run in both:
+        assert run.wait() == "success", run.log()
+        assert run.xcom() == list(range(40))
+        assert tab(run, "result.jsonl").text.split() == [str(number) for number in range(40)]
