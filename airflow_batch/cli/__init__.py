@@ -9,6 +9,7 @@ import typer
 from airflow_batch.cli import authoring, running, upkeep
 from airflow_batch.errors import BatchError, Interrupted, StoreError
 from airflow_batch.pipeline import InvalidInputError, InvalidPipelineError
+from airflow_batch.services.masking import masked
 
 app = typer.Typer(
     help="Per-record batch processing for Apache Airflow, from a JSON file.",
@@ -37,5 +38,5 @@ def main() -> None:
     try:
         app()
     except (BatchError, StoreError, Interrupted, MemoryError) as error:
-        print(str(error) or f"Stopped: {type(error).__name__}.", file=sys.stderr)
+        print(masked(str(error)) or f"Stopped: {type(error).__name__}.", file=sys.stderr)
         sys.exit(2 if isinstance(error, InvalidPipelineError | InvalidInputError) else 1)

@@ -13,6 +13,7 @@ import typer
 from airflow_batch.cli.terminal import closing_table, logging_to_stderr, reserve_stdout, say, watching
 from airflow_batch.engine.run import Run
 from airflow_batch.engine.runners.local import LocalRunner, open_run, redriven
+from airflow_batch.engine.secret_inputs import offer_input
 from airflow_batch.engine.state.manifest import StoredRun
 from airflow_batch.errors import BatchError, Interrupted, StoreError
 from airflow_batch.lists.streaming import json_pieces, json_within
@@ -48,7 +49,10 @@ def run(
     pipeline = load_pipeline(file)
     given = _given(pipeline, input_file, settings or [])
     run_id = run_id or f"local__{datetime.now(UTC):%Y-%m-%dT%H.%M.%S}-{os.urandom(2).hex()}"
-    _finish(open_run(open_store(work_dir, create=True), pipeline, run_id, given, restart=restart), work_dir, workers)
+    store = open_store(work_dir, create=True)
+    if given is not None and not restart and StoredRun.find(store, pipeline.name, run_id):
+        offer_input(run_id, pipeline, given)
+    _finish(open_run(store, pipeline, run_id, given, restart=restart), work_dir, workers)
 
 
 def redrive(
@@ -68,7 +72,7 @@ def redrive(
 def _given(pipeline: Pipeline, input_file: str | None, settings: list[str]) -> dict[str, Any] | None:
     if input_file is None and not settings:
         return None
-    given = {} if input_file is None else read_json(input_file)
+    given = {} if input_file is None else read_json(input_file, pipeline.spec.input)
     if not isinstance(given, dict):
         raise InvalidInputError(f"{input_file}: a run's input must be a JSON object, but this is {kind_of(given)}.")
     return given | dict(parse_setting(pipeline, setting) for setting in settings)

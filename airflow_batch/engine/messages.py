@@ -8,6 +8,7 @@ from pathlib import Path
 
 import airflow_batch
 from airflow_batch.errors import BatchError
+from airflow_batch.services.masking import masked
 from airflow_batch.values import MAX_NESTING, preview
 
 log = logging.getLogger(__name__)
@@ -29,7 +30,7 @@ _CALL_USERS_CODE = (
 
 
 def describe(error: BaseException) -> str:
-    message = " ".join(filter(None, [str(error) or type(error).__name__, *getattr(error, "__notes__", ())]))
+    message = masked(" ".join(filter(None, [str(error) or type(error).__name__, *getattr(error, "__notes__", ())])))
     if len(message) > _LONGEST_MESSAGE:
         message = f"{message[:_LONGEST_MESSAGE]}..."
     return message.encode(errors="backslashreplace").decode()
@@ -38,7 +39,7 @@ def describe(error: BaseException) -> str:
 def shown(item: object) -> str:
     """The start of an item's JSON. `BatchProcessor` also takes items that have none."""
     try:
-        return preview(item)
+        return masked(preview(item))
     except (TypeError, ValueError, RecursionError):
         return reprlib.repr(item)
 
@@ -46,7 +47,7 @@ def shown(item: object) -> str:
 def explain(error: BaseException) -> str:
     """The error, and for one that the user's code raised, that part of the traceback."""
     if isinstance(error, BatchError):
-        return " ".join([str(error), *getattr(error, "__notes__", ())])
+        return masked(" ".join([str(error), *getattr(error, "__notes__", ())]))
     frames = traceback.extract_tb(error.__traceback__)
     ours = [number for number, frame in enumerate(frames) if frame.filename.startswith((_PACKAGE, "<airflow-batch>"))]
     called = frames[ours[-1] + 1 :] if ours and frames[ours[-1]].filename.endswith(_CALL_USERS_CODE) else []

@@ -12,6 +12,7 @@ import msgspec
 from msgspec import structs
 
 from airflow_batch.engine.scope import Scope
+from airflow_batch.engine.secret_inputs import seal, unsealed
 from airflow_batch.engine.state.manifest import Manifest, Schedule, StoredRun
 from airflow_batch.engine.state.plans import latest_plan
 from airflow_batch.engine.state.watermarks import read_watermark
@@ -37,6 +38,9 @@ class Run(StoredRun):
             current = rebuild_pipeline(sources, current.path)
         return cls(stored.store, manifest, current)
 
+    def input(self) -> dict[str, Any]:
+        return unsealed(self.manifest, super().input())
+
     def stage(self, stage_id: str) -> Stage:
         if stage_id not in self.pipeline.stages:
             raise BatchError(
@@ -49,7 +53,8 @@ class Run(StoredRun):
         """The roots that these trees mention, from the store: of `stages`, only the `readable` ones."""
         paths = {path[:3] for tree in trees if tree is not None for path in references(tree)}
         roots = {"run": literal(self._facts())}
-        if any(path[:1] == ("input",) for path in paths):
+        # A stage that reads no input may still meet a secret in another's output, and must know to mask it.
+        if self.manifest.secret_input or any(path[:1] == ("input",) for path in paths):
             roots["input"] = literal(self.input())
         if names := {path[1] for path in paths if path[:1] == ("var",)}:
             roots["var"] = literal(variables_of(names, self.pipeline, self.manifest.variables))
@@ -118,14 +123,13 @@ def begin_redrive(stored: StoredRun, pipeline: Pipeline | None, generation: int)
                 f"Loop {stage_id!r} has had effects in this run and is no longer in {pipeline.path.name}. "
                 "Under another id it would repeat them. Give it its id back, or start the whole run afresh."
             )
-    return _save_manifest(
-        stored.store, structs.replace(stored.manifest, generation=generation), pipeline, stored.input()
-    )
+    given = unsealed(stored.manifest, StoredRun.input(stored))
+    return _save_manifest(stored.store, structs.replace(stored.manifest, generation=generation), pipeline, given)
 
 
 def _save_manifest(store: Store, manifest: Manifest, pipeline: Pipeline | None, given: dict[str, Any]) -> StoredRun:
     run = StoredRun(store, manifest)
-    text = encode(resolve_input(pipeline, given) if pipeline else given)
+    text = encode(seal(manifest, pipeline, resolve_input(pipeline, given)) if pipeline else given)
     if pipeline:
         manifest.variables = pin_variables(pipeline, manifest.variables)
     manifest.input_digest = _digest(text)

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from copy import deepcopy
+from dataclasses import replace
 from difflib import get_close_matches
 from itertools import chain
 from pathlib import Path
@@ -14,9 +15,10 @@ from airflow_batch.errors import did_you_mean
 from airflow_batch.pipeline.json_text import parse_json, read_text
 from airflow_batch.pipeline.model import Pipeline
 from airflow_batch.pipeline.problems import CannotContinueError, InvalidInputError, Problems
+from airflow_batch.pipeline.secret_places import declares_secrets, secret_places, value_at
 from airflow_batch.pipeline.spec import PipelineSpec
 from airflow_batch.schemas import Location, Schema, SchemaError, Violation, describe
-from airflow_batch.values import kind_of
+from airflow_batch.values import kind_of, preview
 
 MAX_INPUT_MB = 256
 _OPENERS = ("additionalProperties", "unevaluatedProperties", "patternProperties", "$ref")
@@ -30,15 +32,21 @@ _KEYWORDS = {
 _OTHER_KEYWORDS = {"type", "enum", "const", "title", "description", "examples", "deprecated", "readOnly", "writeOnly"}
 
 
-def read_json(path: str | Path) -> Any:
+def read_json(path: str | Path, schema: dict[str, Any] | None = None) -> Any:
     """The value in a JSON file, or on standard input for "-"."""
     piped = str(path) == "-"
     problems = Problems("standard input" if piped else str(path))
     with suppress(CannotContinueError):
         value = parse_json(read_text(sys.stdin.buffer if piped else Path(path), MAX_INPUT_MB, problems), problems)
     if problems.found:
-        raise InvalidInputError("\n".join(map(str, problems.found)))
+        raise _unreadable(problems, schema)
     return value
+
+
+def _unreadable(problems: Problems, schema: dict[str, Any] | None) -> InvalidInputError:
+    """A suggestion may quote the text around the mistake, which must not be if that can hold a secret."""
+    found = [replace(each, suggestion="") for each in problems.found] if declares_secrets(schema) else problems.found
+    return InvalidInputError("\n".join(map(str, found)))
 
 
 def resolve_input(pipeline: Pipeline, given: Any) -> dict[str, Any]:
@@ -51,13 +59,23 @@ def resolve_input(pipeline: Pipeline, given: Any) -> dict[str, Any]:
         return given
     declared = declared_inputs(schema)
     unknown = {} if declared is None else {key: None for key in given if key not in declared}
-    resolved: dict[str, Any] = _with_defaults(schema, {key: given[key] for key in given if key not in unknown}, schema)
+    resolved: dict[str, Any] = with_defaults(schema, {key: given[key] for key in given if key not in unknown}, schema)
     strays: Iterator[Violation] = (
         ((key,), f"is not a declared input. {did_you_mean(key, declared or ())}".rstrip()) for key in unknown
     )
-    if found := describe(chain(strays, Schema(schema).violations(resolved))):
+    if found := describe(chain(strays, _violations(schema, resolved))):
         raise InvalidInputError("\n  ".join([f"The input does not suit {pipeline.path}:", *found]))
     return resolved
+
+
+def _violations(schema: dict[str, Any], value: dict[str, Any]) -> Iterator[Violation]:
+    """A message quotes the value at fault, unless that is a secret, lies within one or holds one."""
+    secrets = secret_places(schema, value)
+    for at, message in Schema(schema).violations(value):
+        if message not in ("is required", "is not allowed") and any(at[: len(s)] == s[: len(at)] for s in secrets):
+            shown = preview(value_at(value, at), 60)
+            message = message.replace(shown, "***") if shown in message else "does not match its schema"
+        yield at, message
 
 
 def parse_setting(pipeline: Pipeline, setting: str) -> tuple[str, Any]:
@@ -73,7 +91,7 @@ def parse_setting(pipeline: Pipeline, setting: str) -> tuple[str, Any]:
         value = parse_json(text.lower() if declared == "boolean" else text, problems)
     if problems.found:
         if declared in ("array", "object"):
-            raise InvalidInputError("\n".join(map(str, problems.found)))
+            raise _unreadable(problems, schema)
         return key, text
 
     def suits(candidate: Any) -> bool:
@@ -134,7 +152,7 @@ def _check_schema(key: str, schema: dict[str, Any] | None, problems: Problems) -
         example = default
         for name in reversed(names):
             example = {name: example}
-        for location, message in checker.violations(_with_defaults(schema, example, schema)):
+        for location, message in checker.violations(with_defaults(schema, example, schema)):
             if location[: len(names)] == names:
                 [sentence] = describe([(location[len(names) :], message)])
                 problems.add((*at, "default"), f"The default does not match its schema: {sentence}.")
@@ -150,13 +168,13 @@ def _defaults(schema: dict[str, Any], at: Location, names: Location) -> Iterator
         yield from _defaults(member, *place)
 
 
-def _with_defaults(schema: dict[str, Any], value: Any, root: dict[str, Any]) -> Any:
+def with_defaults(schema: dict[str, Any], value: Any, root: dict[str, Any]) -> Any:
     if not isinstance(value, dict):
         return value
     filled = dict(value)
     for name, member in properties_of(schema, root).items():
         if name in value or "default" in member:
-            filled[name] = _with_defaults(member, value[name] if name in value else deepcopy(member["default"]), root)
+            filled[name] = with_defaults(member, value[name] if name in value else deepcopy(member["default"]), root)
     return filled
 
 

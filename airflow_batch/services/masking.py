@@ -1,11 +1,11 @@
 """The secret inputs and Variables that this process has read, which it keeps out of its messages and logs."""
 
+import json
 import logging
 from collections.abc import Iterator
 from typing import Any
 
 from airflow_batch.services.secrets import MASK, Secrets
-from airflow_batch.values import encode
 
 _SHORTEST_START = 4
 _ELLIPSIS = "..."
@@ -16,7 +16,7 @@ class _Concealed:
         self.texts: list[str] = []
         self.secrets = Secrets()
         self.spellings: list[str] = []
-        """Each secret as it is, and as a preview of JSON shows it, longest first."""
+        """Each secret as it is, and as JSON and Python quote it, longest first."""
 
 
 _concealed = _Concealed()
@@ -24,13 +24,14 @@ _concealed = _Concealed()
 
 def conceal(value: Any) -> None:
     """From now on, each text and number within this value is masked."""
-    if not (new := [text for text in _texts(value) if text.strip() and text not in _concealed.texts]):
+    if not (new := [text for text in texts_in(value) if text.strip() and text not in _concealed.texts]):
         return
     if not _concealed.texts:
         _mask_log_records()
     _concealed.texts += new
-    _concealed.secrets = Secrets(*_concealed.texts, *(repr(text)[1:-1] for text in _concealed.texts))
-    spellings = {spelling for text in _concealed.texts for spelling in (text, encode(text).decode()[1:-1])}
+    quoted = (each[1:-1] for text in _concealed.texts for each in (repr(text), json.dumps(text, ensure_ascii=False)))
+    spellings = {*_concealed.texts, *quoted}
+    _concealed.secrets = Secrets(*spellings)
     _concealed.spellings = sorted(spellings, key=len, reverse=True)
 
 
@@ -56,10 +57,10 @@ def _without_last_start(text: str) -> str:
     return text
 
 
-def _texts(value: Any) -> Iterator[str]:
+def texts_in(value: Any) -> Iterator[str]:
     if isinstance(value, dict | list):
         for member in value.values() if isinstance(value, dict) else value:
-            yield from _texts(member)
+            yield from texts_in(member)
     elif value is not None and not isinstance(value, bool):
         yield str(value)
 

@@ -16,6 +16,7 @@ CASES = [
     case for file in sorted(Path(__file__).parents[1].glob("cases/*.json")) for case in json.loads(file.read_text())
 ]
 VALID = [case["pipeline"] for case in CASES if case.get("exit") != 2 and isinstance(case["pipeline"], dict)]
+VALID = [document for document in VALID if '"include"' not in json.dumps(document)]  # Those need their files.
 
 
 def stage(id, data=1, **keys):

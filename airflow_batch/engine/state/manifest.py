@@ -20,6 +20,14 @@ class Schedule(Struct, frozen=True):
     is_backfill: bool = False
 
 
+class SealedInput(Struct):
+    """The secrets of a run's input, in whose places the stored input has a mask."""
+
+    places: list[tuple[str | int, ...]]
+    token: str | None
+    """Their values, encrypted. None where there was no key."""
+
+
 class Manifest(Struct):
     pipeline: str
     run_id: str
@@ -38,6 +46,7 @@ class Manifest(Struct):
     loops_with_effects: list[str] = []
     variables: dict[str, str | None] = {}
     """The Airflow Variables that the pipeline reads, save for the sensitive ones."""
+    secret_input: SealedInput | None = None
 
 
 class End(Struct):
@@ -109,4 +118,5 @@ class StoredRun:
         self.store.delete(f"{self.home}/end.json")
 
     def input(self) -> dict[str, Any]:
+        """The run's input, with its secrets masked. Only a `Run` has them."""
         return self.store.require(f"{self.folder}/input-{self.manifest.input_digest}.json", dict[str, Any])
