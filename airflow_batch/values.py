@@ -5,10 +5,10 @@ A number is an `int`, a `float` that stands for its shortest spelling, or a `Dec
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from decimal import Decimal, InvalidOperation
 from itertools import accumulate, chain, islice
-from typing import Any
+from typing import Any, NoReturn
 
 import msgspec
 
@@ -148,6 +148,16 @@ def decimal_json(number: Decimal) -> msgspec.Raw:
 _encoder = msgspec.json.Encoder(enc_hook=_expand, decimal_format=decimal_json)
 encode, encode_lines = _encoder.encode, _encoder.encode_lines
 
+
+class LongNumberError(Exception):
+    """An encoder with `refuse_long_number` has met a `Decimal`."""
+
+
+def refuse_long_number(number: Decimal) -> NoReturn:
+    """As a `decimal_format`, it finds out at no cost whether a value has any."""
+    raise LongNumberError
+
+
 FLOAT_DECODER = msgspec.json.Decoder()
 """Rounds long numbers to floats. It is the faster one, for JSON that is known to have none."""
 EXACT_DECODER = msgspec.json.Decoder(float_hook=_fractional)
@@ -158,6 +168,17 @@ def may_have_long_numbers(json: bytes) -> bool:
     """False if floats are sure to hold all the digits: no number has over 15 of them, or is as small as 1e-100."""
     shapes = json.translate(_NUMBER_SHAPES)
     return b"0000000000000000" in shapes or b"e-000" in shapes
+
+
+_short_encoder = msgspec.json.Encoder(enc_hook=_expand, decimal_format=refuse_long_number)
+
+
+def encode_block(block: list[Any]) -> tuple[bytes, bool]:
+    """The items as JSON Lines, and whether floats hold all their numbers."""
+    try:
+        return _short_encoder.encode_lines(block), True
+    except LongNumberError:
+        return encode_lines(block), False
 
 
 def _decoder_for(json: bytes | str | msgspec.Raw) -> msgspec.json.Decoder[Any]:
@@ -174,6 +195,12 @@ def decode(json: bytes | str | msgspec.Raw) -> Any:
 
 def decode_lines(lines: bytes) -> list[Any]:
     return _decoder_for(lines).decode_lines(lines)
+
+
+def lines_decoder(kind: Any) -> Callable[[bytes], list[Any]]:
+    """A `decode_lines` for a msgspec type, such as a `TypedDict` of only the fields that are needed, each as `Any`."""
+    exact, fast = msgspec.json.Decoder(kind, float_hook=_fractional), msgspec.json.Decoder(kind)
+    return lambda lines: (exact if may_have_long_numbers(lines) else fast).decode_lines(lines)
 
 
 def indented(json: bytes) -> bytes:

@@ -15,7 +15,15 @@ from typing import Any, NoReturn
 import msgspec
 
 from airflow_batch.errors import BatchError, did_you_mean
-from airflow_batch.values import FLOAT_DECODER, LazyList, decimal_json
+from airflow_batch.values import (
+    FLOAT_DECODER,
+    LazyList,
+    LongNumberError,
+    Number,
+    decimal_json,
+    exact_number,
+    refuse_long_number,
+)
 
 NAME = re.compile(r"^[\w.]+:[\w.]+$")
 _LARGE_BYTES = 16 * 1024
@@ -72,34 +80,70 @@ def _whole(items: LazyList) -> list[Any]:
 
 
 _encode = msgspec.json.Encoder(enc_hook=_whole, decimal_format=decimal_json).encode
+_encode_short = msgspec.json.Encoder(enc_hook=_whole, decimal_format=refuse_long_number).encode
+_decode = FLOAT_DECODER.decode
 
-
-def _decode(json: bytes) -> Any:
-    """Handlers get floats even for long numbers, since Python cannot mix a `Decimal` with a float."""
-    return FLOAT_DECODER.decode(json)
+Rounded = list[dict[int, tuple[float, Number]]]
+"""For each argument that has long numbers, the floats that stand in for them, by `id`, each with its number."""
 
 
 class PrivateCopies:
-    """A large argument that comes with every record, such as a lookup table, is made read-only instead of copied."""
+    """A large argument that comes with every record, such as a lookup table, is made read-only instead of copied.
+
+    A copy has a float for each long number, since Python cannot calculate with a `Decimal` and a float together. One
+    that a handler only passes along gets its digits back from `restored`.
+    """
 
     def __init__(self) -> None:
-        self._large: dict[str, tuple[Any, Any]] = {}
+        self._large: dict[str, tuple[Any, Any, Rounded]] = {}
 
     @staticmethod
-    def of(value: Any) -> Any:
-        return _decode(_encode(value))
+    def of(value: Any, rounded: Rounded | None = None) -> Any:
+        try:
+            return _decode(_encode_short(value))
+        except LongNumberError:
+            return _with_floats(_encode(value), [] if rounded is None else rounded)
 
-    def of_keywords(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        return {name: self._keyword(name, value) for name, value in arguments.items()}
+    def of_keywords(self, arguments: dict[str, Any], rounded: Rounded) -> dict[str, Any]:
+        return {name: self._keyword(name, value, rounded) for name, value in arguments.items()}
 
-    def _keyword(self, name: str, value: Any) -> Any:
-        original, shared = self._large.get(name, (None, None))
-        if value is original and shared is not None:
-            return shared
-        copy = _decode(text := _encode(value))
-        if len(text) > _LARGE_BYTES:
-            self._large[name] = (value, _read_only(copy) if value is original else None)
+    def _keyword(self, name: str, value: Any, rounded: Rounded) -> Any:
+        original, copy, own = self._large.get(name, (None, None, []))
+        if value is not original or copy is None:
+            own = []
+            try:
+                copy = _decode(text := _encode_short(value))
+            except LongNumberError:
+                copy = _with_floats(text := _encode(value), own)
+            if len(text) > _LARGE_BYTES:
+                self._large[name] = (value, _read_only(copy) if value is original else None, own)
+        rounded += own
         return copy
+
+
+def _with_floats(json: bytes, rounded: Rounded) -> Any:
+    stand_ins: dict[int, tuple[float, Number]] = {}
+
+    def stand_in(text: str) -> float:
+        nearest = float(text)
+        if type(number := exact_number(text)) is not float:
+            stand_ins[id(nearest)] = (nearest, number)
+        return nearest
+
+    rounded.append(stand_ins)
+    return msgspec.json.Decoder(float_hook=stand_in).decode(json)
+
+
+def restored(value: Any, rounded: Rounded) -> Any:
+    """A plain JSON value, with the long numbers in the place of the very floats that stood in for them."""
+    if type(value) is dict:
+        return {key: restored(member, rounded) for key, member in value.items()}
+    if type(value) is list:
+        return [restored(member, rounded) for member in value]
+    for stand_ins in rounded if type(value) is float else ():
+        if id(value) in stand_ins:
+            return stand_ins[id(value)][1]
+    return value
 
 
 def _refuse(*_: Any, **__: Any) -> NoReturn:
@@ -111,7 +155,7 @@ class _Shared:
     append = clear = extend = insert = pop = popitem = remove = reverse = setdefault = sort = update = _refuse
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _decode, (_encode(self),)
+        return msgspec.json.decode, (_encode(self),)
 
 
 _SharedDict, _SharedList = type("dict", (_Shared, dict), {}), type("list", (_Shared, list), {})

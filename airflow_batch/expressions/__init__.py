@@ -16,12 +16,15 @@ from airflow_batch.expressions.errors import (
     UnknownFunctionError,
 )
 from airflow_batch.expressions.functions import FUNCTIONS
+from airflow_batch.expressions.functions.patterns import with_time_limit
 from airflow_batch.expressions.operators import is_true
 from airflow_batch.expressions.parsing import has_template, parse_condition, parse_expression, parse_template
 from airflow_batch.expressions.program import Program, compile_expression, evaluate, search
 from airflow_batch.expressions.pushdown import fold_pushdowns, list_pushdown
 from airflow_batch.expressions.references import references
+from airflow_batch.expressions.slips import require_key
 from airflow_batch.expressions.source import Formula
+from airflow_batch.expressions.tables import check_columns, list_columns, row, row_columns
 from airflow_batch.expressions.tree import Tree, apply, is_constant, literal, quote, struct, variable, variables_in
 
 __all__ = [
@@ -39,12 +42,14 @@ __all__ = [
     "UnknownFunctionError",
     "apply",
     "bind",
+    "check_columns",
     "compile_expression",
     "evaluate",
     "fold_pushdowns",
     "has_template",
     "is_constant",
     "is_true",
+    "list_columns",
     "list_pushdown",
     "literal",
     "parse_condition",
@@ -52,8 +57,12 @@ __all__ = [
     "parse_template",
     "quote",
     "references",
+    "require_key",
+    "row",
+    "row_columns",
     "search",
     "struct",
     "variable",
     "variables_in",
+    "with_time_limit",
 ]

@@ -6,19 +6,18 @@ at a time: a buffer that has grown long is condensed into partial results, so me
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
-from functools import cached_property
 from itertools import chain, islice
-from math import fsum
 from typing import Any
 
 from airflow_batch.expressions.compiler import Compiler
 from airflow_batch.expressions.errors import ExpressionError
-from airflow_batch.expressions.folds import FOLDS, Fold, are_moderate
-from airflow_batch.expressions.operators import NUMBERS, SELF_KEYED, identity
+from airflow_batch.expressions.folds import FOLDS, Fold
+from airflow_batch.expressions.operators import SELF_KEYED, identity
 from airflow_batch.expressions.parsing import parse_call
 from airflow_batch.expressions.program import Program, prepared
 from airflow_batch.expressions.source import indented
 from airflow_batch.expressions.streams import Array, Block, reading
+from airflow_batch.expressions.sums import averages_of, sums_of
 from airflow_batch.expressions.tree import SCOPE, Tree, apply, literal, struct, variable
 
 _BUFFERED_RECORDS = 500_000
@@ -170,21 +169,11 @@ class _Column:
     """One expression's values, less nulls, for many groups. Their types are checked for all of them at once."""
 
     def __init__(self, groups: list[Block]) -> None:
-        values = list(chain.from_iterable(groups))
-        self._kinds = set(map(type, values))
+        self._kinds = set(map(type, chain.from_iterable(groups)))
         if type(None) in self._kinds:
             self._kinds.remove(type(None))
-            values = _present(values)
             groups = [_present(group) if None in group else group for group in groups]
-        self._groups, self._values = groups, values
-
-    @cached_property
-    def _sums(self) -> Block:
-        if float not in self._kinds:
-            return list(map(sum, self._groups))
-        if int not in self._kinds and all(self._groups):
-            return list(map(fsum, self._groups))
-        return [fsum(group) if type(total := sum(group)) is float else total for group in self._groups]
+        self._groups = groups
 
     def results(self, function: str) -> Block:
         groups, kinds = self._groups, self._kinds
@@ -192,15 +181,17 @@ class _Column:
             return list(map(len, groups))
         if function == "count_distinct" and kinds <= SELF_KEYED:
             return list(map(len, map(set, groups)))
-        if function in ("min", "max") and (kinds <= NUMBERS or kinds == {str}):
+        if function in ("min", "max") and (kinds <= {int, float} or (kinds == {str} and not _may_be_times(groups))):
             choose = min if function == "min" else max
             return [choose(group) if group else None for group in groups]
-        if function in ("sum", "avg") and kinds <= NUMBERS and are_moderate(self._values):
-            if function == "sum":
-                return self._sums.copy()
-            return [total / len(group) if group else None for total, group in zip(self._sums, groups, strict=True)]
+        if function in ("sum", "avg"):
+            return sums_of(groups) if function == "sum" else averages_of(groups)
         fold = _METRICS[function]
         return [fold.finish(fold.part(group)) for group in groups]
+
+
+def _may_be_times(groups: list[Block]) -> bool:
+    return ":" in "".join(chain.from_iterable(groups))
 
 
 def _for_metric(metric: str, function: Callable[[Any], Any], argument: Any) -> Any:

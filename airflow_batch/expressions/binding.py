@@ -5,8 +5,10 @@ from contextlib import suppress
 from airflow_batch.expressions.compiler import compile_tree
 from airflow_batch.expressions.errors import ExpressionError
 from airflow_batch.expressions.folds import FOLDS
+from airflow_batch.expressions.functions import FUNCTIONS
 from airflow_batch.expressions.inference import stored_source, type_of
 from airflow_batch.expressions.operators import is_true
+from airflow_batch.expressions.slips import is_bare_item
 from airflow_batch.expressions.syntax import MAX_DEPTH
 from airflow_batch.expressions.tree import SCOPE, Symbol, Tree, literal, local
 
@@ -46,7 +48,7 @@ class _Simplifier:
         children = tuple([self.simplify(child, names) for child in tree.children])
         if tree.kind == "block" and not any(symbols[-1] in child.free for child in children):
             symbols = symbols[:1]
-        return self._fold(Tree(tree.kind, children, tree.value, symbols))
+        return self._fold(Tree(tree.kind, children, tree.value, symbols, tree.spelling))
 
     def _share(self, tree: Tree, bindings: _Names) -> Tree:
         """An atom that stands for `tree`. A struct's members get their own, so it need not be built to be read."""
@@ -81,6 +83,8 @@ class _Simplifier:
             case "call" if tree.value in FOLDS and stored_source(known) is not None:
                 # Folds over one stored list can share a pass only if they can be seen to read it.
                 return tree.over([known])
+            case "call" if FUNCTIONS[tree.value].timed:
+                return tree
             case "call" | "arithmetic" | "order" | "equal" | "not" if all(child.is_scalar for child in tree.children):
                 # An error is left for the time, if it comes, when this is evaluated.
                 with suppress(ExpressionError):
@@ -89,7 +93,9 @@ class _Simplifier:
 
     def _member(self, access: Tree, owner: Tree) -> Tree | None:
         step = access.value[0] if access.kind == "required" else access.value
-        missing = None if access.kind == "required" else _NULL
+        # These may be slips, which `slips.guarded` must still be able to see.
+        is_suspect = is_bare_item(access) or access.spelling == "quoted"
+        missing = None if access.kind == "required" or is_suspect else _NULL
         if owner.kind == "literal":
             value = owner.value
             if isinstance(step, str):

@@ -8,12 +8,15 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
+from airflow_batch.dates import zoned
 from airflow_batch.expressions import operators
+from airflow_batch.expressions.arithmetic import ARITHMETIC
 from airflow_batch.expressions.folds import FOLDS
 from airflow_batch.expressions.functions import FUNCTIONS, Function
 from airflow_batch.expressions.inference import type_of
 from airflow_batch.expressions.source import Entry, Module, closure, display, has_type, indented
 from airflow_batch.expressions.tree import NOW, Symbol, Tree
+from airflow_batch.values import NUMBERS
 
 _CLOCK = "(_clock.text if _monotonic() < _clock.expiry else _clock.tick())"
 _MAX_INLINE_DEPTH = 20
@@ -130,7 +133,7 @@ class Compiler(Module):
     def _literal(self, tree: Tree) -> str:
         if not tree.is_scalar or (type(tree.value) is int and tree.value.bit_length() > 64):
             return self.constant(tree.value)
-        return f"({tree.value!r})" if type(tree.value) in operators.NUMBERS else repr(tree.value)
+        return f"({tree.value!r})" if type(tree.value) in NUMBERS else repr(tree.value)
 
     def _variable(self, tree: Tree) -> str:
         return str(tree.value)
@@ -170,7 +173,8 @@ class Compiler(Module):
     def _slice(self, tree: Tree) -> str:
         first, name = self._hold(tree.children[0])
         bounds = ":".join(map(repr, tree.value))
-        return f"({name}[{bounds}] if _type({first}) is _list else _sliced({name}, *{tree.value!r}))"
+        is_plain = has_type(first, name, ["array", "string"])
+        return f"({name}[{bounds}] if {is_plain} else _sliced({name}, *{tree.value!r}))"
 
     def _flatten(self, tree: Tree, deferring: bool) -> str:
         return f"_flatten({self.value(tree.children[0], deferring)})"
@@ -190,6 +194,10 @@ class Compiler(Module):
         lazy = f"_project({name}, {closure(function, captured)}, {block.fallible}, {len(block.binds) > 1})"
         if tree.fallible and not deferring:
             lazy = f"_settled({lazy})"
+        if tree.value == "slice":  # A slice of text is one value, to which the rest of the path applies.
+            one = f"_item_at({function}({', '.join([*captured, f'[{name}]'])}), 0)"
+            is_bare = block.children[1].kind == "local" and block.children[1].value in block.binds
+            lazy = f"({name if is_bare else one} if _type({name}) is _str else {lazy})"
         return f"({function}({', '.join([*captured, name])}) if _type({first}) is _list else {lazy})"
 
     def _block(self, tree: Tree) -> str:
@@ -258,7 +266,7 @@ class Compiler(Module):
         if not right.is_scalar:
             return f"_equal({self._values(tree.children)})"
         first, name = self._hold(left)
-        if type(right.value) not in operators.NUMBERS:
+        if type(right.value) not in NUMBERS:
             return f"({first} is {right.value})"
         not_boolean = f" and {name} is not {bool(right.value)}" if right.value in (0, 1) else ""
         return f"({first} == {self.value(right)}{not_boolean})"
@@ -266,6 +274,9 @@ class Compiler(Module):
     def _order(self, tree: Tree) -> str:
         kinds = [type_of(operand) for operand in tree.children]
         kind = "string" if "string" in kinds else "number"
+        texts = [operand.value for operand in tree.children if operand.is_scalar and type(operand.value) is str]
+        if kind == "string" and all(map(zoned, texts)):  # Both may be times with a zone.
+            return f"_order({tree.value!r}, {self._values(tree.children)})"
         checks, names = [], []
         for operand, known in zip(tree.children, kinds, strict=True):
             if known == kind and operand.is_scalar:
@@ -279,7 +290,7 @@ class Compiler(Module):
         return f"({f' {tree.value} '.join(names)} if {' & '.join(checks) or True} else {general})"
 
     def _arithmetic(self, tree: Tree) -> str:
-        return f"{self.constant(operators.ARITHMETIC[tree.value])}({self._values(tree.children)})"
+        return f"{self.constant(ARITHMETIC[tree.value])}({self._values(tree.children)})"
 
     def _call(self, tree: Tree) -> str:
         function = FUNCTIONS[tree.value]
@@ -288,7 +299,9 @@ class Compiler(Module):
         if function.name == "not_null" and len(tree.children) == 2 and not tree.children[1].fallible:
             first, name = self._hold(tree.children[0])
             return f"({name} if {first} is not None else {self.value(tree.children[1])})"
-        arguments = [self._argument(function, *numbered) for numbered in enumerate(tree.children)]
+        given = tree.children[: len(function.parameters)] if function.timed else tree.children
+        arguments = [self._argument(function, *numbered) for numbered in enumerate(given)]
+        arguments += map(self.value, tree.children[len(given) :])
         if function.inline:
             return function.inline.format(*arguments)
         return f"{self.constant(function.implementation)}({', '.join(arguments)})"

@@ -1,22 +1,22 @@
 """What the operators mean. Compiled code does their common cases inline, and calls these for the rest."""
 
 import operator
-import sys
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from decimal import Decimal
 from itertools import zip_longest
 from typing import Any
 
+from airflow_batch.dates import instant
 from airflow_batch.errors import did_you_mean
-from airflow_batch.expressions.errors import InvalidTypeError, InvalidValueError, MissingPathError, described
+from airflow_batch.expressions.errors import InvalidTypeError, MissingPathError, described
+from airflow_batch.expressions.ordering import sort_key
 from airflow_batch.expressions.streams import item_at
-from airflow_batch.values import NUMBERS, LazyList, preview
+from airflow_batch.values import NUMBERS, LazyList
 
 SELF_KEYED = frozenset({str, int, float, Decimal, type(None)})
 """The types that Python compares and hashes as JSON does. It takes true for 1."""
 
-_LARGEST = sys.float_info.max
 _ABSENT = object()
 _ORDERINGS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 
@@ -48,43 +48,19 @@ def identity(value: Any) -> Hashable:
 
 
 def order(symbol: str, left: Any, right: Any) -> bool | None:
-    kinds = {type(left), type(right)}
-    if kinds <= NUMBERS or kinds == {str}:
+    if type(left) is str and type(right) is str:
+        # `instant` gives back the very same text unless that is a time with a zone.
+        if (first := instant(left)) is not left and (second := instant(right)) is not right:
+            left, right = first, second
         return bool(_ORDERINGS[symbol](left, right))
+    kinds = {type(left), type(right)}
+    if kinds <= NUMBERS:
+        return bool(_ORDERINGS[symbol](sort_key(left), sort_key(right)))
     if kinds <= NUMBERS | {str}:
         raise InvalidTypeError(
             f"{symbol} cannot compare {described(left)} with {described(right)}. to_number() converts text."
         )
     return None
-
-
-def _arithmetic(symbol: str, compute: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-    def calculate(left: Any, right: Any) -> Any:
-        if type(left) not in NUMBERS or type(right) not in NUMBERS:
-            hint = " concat() joins text, and to_number() converts it." if str in (type(left), type(right)) else ""
-            raise InvalidTypeError(f"{symbol} needs two numbers, not {described(left)} and {described(right)}.{hint}")
-        try:
-            # Integers are held to the range of floats too, or repeated squaring would fill the memory.
-            if abs(result := compute(left, right)) <= _LARGEST:
-                return result
-        except ZeroDivisionError:
-            raise InvalidValueError(f"{preview(left)} {symbol} {right} is a division by zero.") from None
-        except OverflowError:
-            pass
-        raise InvalidValueError(f"{preview(left, 40)} {symbol} {preview(right, 40)} is too large for a number.")
-
-    return calculate
-
-
-def _negate(number: Any) -> Any:
-    if type(number) not in NUMBERS:
-        raise InvalidTypeError(f"- needs a number, not {described(number)}.")
-    return 0 - number
-
-
-_BINARY = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv, "%": operator.mod}
-ARITHMETIC: dict[str, Callable[..., Any]] = {symbol: _arithmetic(symbol, how) for symbol, how in _BINARY.items()}
-ARITHMETIC["negate"] = _negate
 
 
 def required(owner: Any, step: str | int, owner_path: str, path: str) -> Any:

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 from airflow_batch.errors import did_you_mean, plural
 from airflow_batch.expressions import errors
 from airflow_batch.expressions.functions import FUNCTIONS
+from airflow_batch.expressions.growth import limited
 from airflow_batch.expressions.syntax import Node, check_depth, read_expression, read_template
 from airflow_batch.expressions.tree import ROOT, SCOPE, Symbol, Tree, as_array, invoke, literal, local, path, struct
 from airflow_batch.values import to_text
@@ -114,7 +115,7 @@ class _Lowering:
     depth: int = 0
 
     def whole(self, node: Node) -> Tree:
-        return self.lower(node, self.root)
+        return limited(self.lower(node, self.root))
 
     def lower(self, node: Node, current: Tree) -> Tree:
         self.depth += 1
@@ -136,7 +137,7 @@ class _Lowering:
             case "template":
                 return _strict(replace(self, root=local(SCOPE)).whole(children[0]))
             case "field" | "index":
-                return Tree(kind, (current,), value)
+                return Tree(kind, (current,), value, spelling=node.get("spelling", ""))
             case "slice":
                 if children[2] == 0:
                     self.fail(errors.InvalidValueError, "A slice's step cannot be 0.", node)
@@ -149,7 +150,8 @@ class _Lowering:
                 items = self.lower(children[0], current)
                 if kind == "value_projection":
                     items = Tree("members", (items,))
-                return Tree("each", (items, self._block(*children[1:])))
+                is_slice = kind == "projection" and _ends_in_slice(children[0])
+                return Tree("each", (items, self._block(*children[1:])), "slice" if is_slice else None)
             case "or_expression" | "and_expression":
                 operands = []
                 while node["type"] == kind:
@@ -210,6 +212,10 @@ class _Lowering:
 
     def fail(self, error: type[errors.ExpressionError], message: str, node: Node) -> NoReturn:
         raise error(errors.pointing(message, self.text, node["start"]))
+
+
+def _ends_in_slice(node: Node) -> bool:
+    return bool(node["type"] == "index_expression" and node["children"][-1]["type"] == "slice")
 
 
 def _balanced(kind: str, operands: list[Tree]) -> Tree:

@@ -5,11 +5,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from airflow_batch.columns import Columns
 from airflow_batch.expressions.binding import bind, simplify
 from airflow_batch.expressions.compiler import Compiler, compile_tree
 from airflow_batch.expressions.hoisting import hoist, run
 from airflow_batch.expressions.parsing import parse_expression
 from airflow_batch.expressions.pushdown import use_pushdowns
+from airflow_batch.expressions.slips import guarded
+from airflow_batch.expressions.tables import checked, row
 from airflow_batch.expressions.tree import Tree, apply, literal, struct, variable
 
 
@@ -64,13 +67,14 @@ class Program:
 
 def prepared(tree: Tree) -> Tree:
     """A bound tree, made ready to be compiled and then evaluated many times."""
-    return hoist(use_pushdowns(simplify(tree)), repeated=True)
+    return hoist(use_pushdowns(guarded(checked(simplify(tree)).tree)), repeated=True)
 
 
 def evaluate(bound_tree: Tree) -> Any:
     """The value of a tree without variables. If that is itself a `LazyList`, its errors come when it is read."""
-    tree = use_pushdowns(simplify(bound_tree))
-    return tree.value if tree.kind == "literal" else run(tree, deferring=True)
+    known = checked(simplify(bound_tree))
+    tree = use_pushdowns(guarded(known.tree))
+    return known.with_columns(tree.value if tree.kind == "literal" else run(tree, deferring=True))
 
 
 def search(text: str, data: Any) -> Any:
@@ -78,7 +82,7 @@ def search(text: str, data: Any) -> Any:
     return evaluate(bind(apply(parse_expression(text), literal(data)), struct({})))
 
 
-def compile_expression(expression: Tree | str) -> Callable[[Any], Any]:
-    """An expression as a function of its root."""
+def compile_expression(expression: Tree | str, columns: Columns | None = None) -> Callable[[Any], Any]:
+    """An expression as a function of its root, which may be a row with these columns."""
     tree = parse_expression(expression) if isinstance(expression, str) else expression
-    return compile_tree(prepared(bind(apply(tree, variable("root")), struct({}))), "root")
+    return compile_tree(prepared(bind(apply(tree, row(variable("root"), columns)), struct({}))), "root")

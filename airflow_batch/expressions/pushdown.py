@@ -19,7 +19,11 @@ from airflow_batch.expressions.hoisting import Once, hoist, once, run
 from airflow_batch.expressions.inference import stored_source
 from airflow_batch.expressions.streams import Block
 from airflow_batch.expressions.tree import Symbol, Tree, invoke, literal, variable
-from airflow_batch.values import LazyList
+from airflow_batch.values import LazyList, decimal_json
+
+_SEMANTICS = 2
+"""Part of every key. Raise it when any expression's result changes, so that what was stored before is not used."""
+_encode = msgspec.json.Encoder(decimal_format=decimal_json).encode
 
 
 @dataclass(frozen=True)
@@ -137,11 +141,11 @@ def _per_block(tree: Tree, then: Callable[[Block], Any] | None = None) -> Callab
 def _key(purpose: str, tree: Tree) -> str | None:
     """None if the computation has a constant that is not plain JSON, such as another stored list."""
     symbols: dict[Symbol, tuple[int, int]] = {}
-    description: list[Any] = [purpose]
+    description: list[Any] = [_SEMANTICS, purpose]
     for node in _over_block(tree).walk():
         symbols.update({symbol: (len(description), position) for position, symbol in enumerate(node.binds)})
         description.append([node.kind, len(node.children), symbols[node.value] if node.kind == "local" else node.value])
     try:
-        return sha256(msgspec.json.encode(description)).hexdigest()[:24]
+        return sha256(_encode(description)).hexdigest()[:24]
     except TypeError:
         return None

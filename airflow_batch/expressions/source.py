@@ -7,6 +7,7 @@ from itertools import chain, count
 from typing import Any
 
 from airflow_batch.expressions import operators, streams
+from airflow_batch.values import NUMBERS
 
 Entry = tuple[str, str]
 """Source for a key and its value or, without a key, for an object to merge in."""
@@ -28,7 +29,7 @@ _RUNTIME: dict[str, Any] = {
         *(operators.equal, operators.order, operators.required, operators.checked_array),
         *(streams.project, streams.flatten, streams.sliced, streams.item_at, streams.settled),
     )
-} | {"_NUMBERS": operators.NUMBERS, "_clock": operators.Clock(), "_remember": _remember}
+} | {"_NUMBERS": NUMBERS, "_clock": operators.Clock(), "_remember": _remember}
 _CLASSES = {"string": ["_str"], "number": ["_int", "_float"], "boolean": ["_bool"], "object": ["_dict"]}
 _CLASSES |= {"array": ["_list"]}
 

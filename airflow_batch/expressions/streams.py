@@ -4,6 +4,7 @@ import sys
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from decimal import Decimal
 from functools import partial
 from itertools import groupby
 from typing import Any
@@ -14,7 +15,7 @@ from airflow_batch.values import LazyList, blocks_of
 Block = list[Any]
 Array = list[Any] | LazyList
 
-_SCALARS = frozenset({str, int, float, bool, type(None)})
+_SCALARS = frozenset({str, int, float, Decimal, bool, type(None)})
 
 
 class _Derived(LazyList):
@@ -135,7 +136,7 @@ def flatten(value: Any) -> Any:
 
 
 def sliced(value: Any, start: int | None, stop: int | None, step: int | None) -> Array | None:
-    """A slice of a value that is not a plain list."""
+    """A slice of a value that is neither a plain list nor a text."""
     if not isinstance(value, LazyList):
         return None
     if (step or 1) < 0:

@@ -143,7 +143,13 @@ class _Parser(_BaseParser):  # type: ignore[misc]
     def _token_nud_unquoted_identifier(self, token: Token) -> Node:
         if token["value"] in _KEYWORDS and self._lookahead(-2) != "dot":
             return _node("literal", value=_KEYWORDS[token["value"]])
-        return _node("field", value=token["value"])
+        return self._field(token, "bare")
+
+    def _field(self, token: Token, spelling: str) -> Node:
+        """See `Tree.spelling`."""
+        if self._lookahead(-2) == "dot":
+            spelling = "explicit" if self._lookahead(-3) == "current" else ""
+        return _node("field", value=token["value"]) | {"spelling": spelling}
 
     def _token_nud_literal(self, token: Token) -> Node:
         self._refuse_quoted_template(token)
@@ -155,7 +161,7 @@ class _Parser(_BaseParser):  # type: ignore[misc]
         self._refuse_quoted_template(token)
         if self._current_token() == "lparen":
             self._fail("A function's name takes no quotes.", token)
-        return _node("field", value=token["value"])
+        return self._field(token, "quoted")
 
     def _refuse_quoted_template(self, token: Token) -> None:
         if not self._in_template and (match := _TEMPLATE.search(text := to_text(token["value"]))):

@@ -12,14 +12,14 @@ moved, folded or compiled by itself.
 | required | the operand | a name or position, the path before it, the whole path |
 | flatten, members, not | the operand | |
 | array | an operand that must be one | what to call it if it is not |
-| each | a list, a block | |
+| each | a list, a block | "slice" if the list is a slice, which may be of a text |
 | block | a condition, a result; `binds` the item and perhaps its index | whether null results are kept |
 | list, struct | the members | a struct's names |
 | extend | the scope, a struct of further roots | |
 | guard | an operand, the result unless that is null | |
 | or, and, if, equal | the operands | |
 | order, arithmetic | the operands | the operator |
-| call, invoke | the arguments | a function's name, a Python callable |
+| call, invoke | the arguments, and perhaps a time limit | a function's name, a Python callable |
 | quote | an expression; `binds` its root | |
 | once | | a `hoisting.Once` |
 | memo | a cell, the operand whose value it keeps | |
@@ -29,6 +29,8 @@ moved, folded or compiled by itself.
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
+
+from airflow_batch.columns import Columns
 
 
 class Symbol:
@@ -46,6 +48,10 @@ class Tree:
     children: tuple["Tree", ...] = ()
     value: Any = None
     binds: tuple[Symbol, ...] = ()
+    spelling: str = ""
+    """How a field that starts a path was written: "bare" as in `a`, "quoted" as in `"a"`, or "explicit" as in `@.a`."""
+    columns: Columns | None = None
+    """Of a variable that holds a table's row."""
     free: frozenset[Symbol | str] = field(init=False, repr=False)
     """What the tree's value depends on: symbols bound outside it, variables' names, and NOW."""
     fallible: bool = field(init=False, repr=False)
@@ -79,7 +85,7 @@ class Tree:
 
     def over(self, children: Iterable["Tree"]) -> "Tree":
         """The same node with other children."""
-        return Tree(self.kind, tuple(children), self.value, self.binds)
+        return Tree(self.kind, tuple(children), self.value, self.binds, self.spelling)
 
     def walk(self) -> Iterator["Tree"]:
         pending = [self]

@@ -3,17 +3,13 @@
 from base64 import b64encode
 from collections.abc import Callable, Mapping
 from datetime import date, time, timedelta
-from decimal import Decimal
 from functools import cache
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
 from typing import Any
 from uuid import UUID
 
 from airflow_batch.errors import LimitError
-from airflow_batch.values import MAX_NESTING, TOO_DEEP, NotJSONError, copy_json, to_text
-
-_MAX_DIGITS = 4000
-"""Python refuses to write or read an integer much longer than this."""
+from airflow_batch.values import MAX_NESTING, TOO_DEEP, copy_json, to_text
 
 
 def to_json(value: Any, depth: int = MAX_NESTING) -> Any:
@@ -30,32 +26,31 @@ def to_json(value: Any, depth: int = MAX_NESTING) -> Any:
     return [to_json(member, depth - 1) for member in value]
 
 
-def _decimal(value: Decimal) -> int | float | str:
-    if not value.is_finite():
-        raise NotJSONError(f"the number {value}")
-    if int(value.as_tuple().exponent) >= 0 and value.adjusted() < _MAX_DIGITS:
-        return int(value)
-    return number if Decimal(repr(number := float(value))) == value else f"{value:f}"
+def interval(months: int, days: int, nanoseconds: int) -> str:
+    """An ISO 8601 duration. Each part has its own sign, as in `PT-1H-30M`, as PostgreSQL has it."""
+    month_sign, clock_sign = ("-" if amount < 0 else "" for amount in (months, nanoseconds))
+    years, months = divmod(abs(months), 12)
+    seconds, fraction = divmod(abs(nanoseconds), 10**9)
+    hours, seconds = divmod(seconds, 3600)
+    rest = f"{seconds % 60}.{fraction:09}".rstrip("0").rstrip(".")
+    calendar = _parts(month_sign, Y=years, M=months) + _parts("", D=days)
+    clock = _parts(clock_sign, H=hours, M=seconds // 60, S=rest)
+    return f"P{calendar}" if calendar and not clock else f"P{calendar}T{clock or '0S'}"
 
 
-def _interval(value: timedelta) -> str:
-    length = abs(value)
-    hours, rest = divmod(length.seconds, 3600)
-    seconds = f"{rest % 60}.{length.microseconds:06}".rstrip("0").rstrip(".")
-    parts = zip((str(hours), str(rest // 60), seconds), "HMS", strict=True)
-    clock = "".join(amount + unit for amount, unit in parts if amount != "0")
-    days = f"{length.days}D" if length.days else ""
-    sign = "-" if value.days < 0 else ""
-    if days and not clock:
-        return f"{sign}P{days}"
-    return f"{sign}P{days}T{clock or '0S'}"
+def _parts(sign: str, **amounts: int | str) -> str:
+    return "".join(f"{sign}{amount}{unit}" for unit, amount in amounts.items() if str(amount) != "0")
+
+
+def _duration(value: timedelta) -> str:
+    length, sign = abs(value), -1 if value.days < 0 else 1
+    return interval(0, sign * length.days, sign * (length.seconds * 10**6 + length.microseconds) * 1000)
 
 
 _CONVERTERS: list[tuple[Any, Callable[[Any], Any] | None]] = [
     (date | time, lambda value: value.isoformat()),
-    (Decimal, _decimal),
     (bytes | bytearray | memoryview, lambda value: b64encode(value).decode()),
-    (timedelta, _interval),
+    (timedelta, _duration),
     (UUID | IPv4Address | IPv6Address | IPv4Network | IPv6Network, str),
     (set | frozenset, lambda value: sorted(map(to_json, value), key=to_text)),
     (Mapping | list | tuple, None),
@@ -65,4 +60,6 @@ _CONVERTERS: list[tuple[Any, Callable[[Any], Any] | None]] = [
 @cache
 def _converter(kind: type) -> Callable[[Any], Any] | None:
     """What converts a value of this type, or None for a container."""
+    if kind.__name__ == "MonthDayNano":  # Arrow's interval, which is known by name so that pyarrow need not be loaded.
+        return lambda value: interval(*value)
     return next((convert for base, convert in _CONVERTERS if issubclass(kind, base)), copy_json)

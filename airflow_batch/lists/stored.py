@@ -8,7 +8,7 @@ from msgspec import Struct
 from airflow_batch.columns import Columns
 from airflow_batch.settings import MB
 from airflow_batch.store import Store
-from airflow_batch.values import LazyList, decode_lines
+from airflow_batch.values import FLOAT_DECODER, LazyList, decode_lines
 
 BLOCK_BYTES = 32 * 1024
 """Small enough for a decoded block to stay in the CPU's cache while every stage passes over it."""
@@ -22,6 +22,8 @@ class Segment(Struct, omit_defaults=True):
     size: int
     folds: dict[str, Any] = {}
     lists: dict[str, "Segment"] = {}
+    short_numbers: bool = False
+    """Floats are known to hold all of its numbers, so a reader need not search for long ones."""
 
     def files(self) -> Iterator["Segment"]:
         """This segment and those of its pushdowns, where they have a file."""
@@ -47,18 +49,22 @@ class StoredList(LazyList):
     def exceeds(self, size: int) -> bool:
         return self.size > size
 
+    @property
+    def short_numbers(self) -> bool:
+        return all(segment.short_numbers for segment in self.segments)
+
     def blocks(self) -> Iterator[list[Any]]:
         return self.between(0, self._count)
 
     def between(self, start: int, stop: int) -> Iterator[list[Any]]:
         for segment in self.segments:
             if start < segment.count and start < stop:
-                position = 0
+                position, decode = 0, FLOAT_DECODER.decode_lines if segment.short_numbers else decode_lines
                 for lines in self._read(segment, BLOCK_BYTES):
                     if position < start and position + (count := lines.count(b"\n")) <= start:
                         position += count
                         continue
-                    block = decode_lines(lines)
+                    block = decode(lines)
                     first, position = position, position + len(block)
                     yield block if start <= first and position <= stop else block[max(start - first, 0) : stop - first]
                     if position >= stop:

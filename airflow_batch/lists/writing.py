@@ -13,7 +13,14 @@ from airflow_batch.expressions.pushdown import FoldPushdown, ListPushdown
 from airflow_batch.lists.stored import BLOCK_BYTES, Segment, StoredList
 from airflow_batch.settings import MB
 from airflow_batch.store import PendingFile, Store
-from airflow_batch.values import LazyList, decode_lines, encode_lines
+from airflow_batch.values import (
+    EXACT_DECODER,
+    FLOAT_DECODER,
+    LazyList,
+    decode_lines,
+    encode_block,
+    may_have_long_numbers,
+)
 
 INLINE_BYTES = 64 * 1024
 """A list up to this size travels as a plain value."""
@@ -45,6 +52,7 @@ class SegmentWriter:
         self._store, self._durable = store, durable
         self._key = f"{folder}/{os.urandom(8).hex()}.jsonl"
         self._pending: PendingFile | None = None
+        self._short_numbers = True
         self._folds: dict[str, tuple[FoldPushdown, list[Any]]] = {
             pushdown.key: (pushdown, []) for pushdown in pushdowns.folds
         }
@@ -54,14 +62,17 @@ class SegmentWriter:
 
     def add(self, block: list[Any]) -> None:
         if block:
-            self._write(encode_lines(block), len(block))
+            lines, short_numbers = encode_block(block)
+            self._write(lines, len(block), short_numbers)
             self._push_down(block)
 
-    def add_lines(self, lines: bytes, count: int) -> None:
+    def add_lines(self, lines: bytes, count: int, short_numbers: bool = False) -> None:
+        """`short_numbers` promises that floats hold all the numbers, which saves searching for long ones."""
         if count:
-            self._write(lines, count)
+            short_numbers = short_numbers or not may_have_long_numbers(lines)
+            self._write(lines, count, short_numbers)
             if self._folds or self._lists:
-                self._push_down(decode_lines(lines))
+                self._push_down((FLOAT_DECODER if short_numbers else EXACT_DECODER).decode_lines(lines))
 
     def finish(self) -> Segment:
         if self._pending:
@@ -72,7 +83,7 @@ class SegmentWriter:
             with suppress(BatchError):
                 folds[key] = pushdown.merge(partials or [pushdown.apply([])])
         lists = {key: writer.finish() for key, (_, writer) in self._lists.items()}
-        return Segment(self._key, self.count, self.size, folds, lists)
+        return Segment(self._key, self.count, self.size, folds, lists, self._short_numbers)
 
     def discard(self) -> None:
         if self._pending:
@@ -81,12 +92,13 @@ class SegmentWriter:
         for _, writer in self._lists.values():
             writer.discard()
 
-    def _write(self, lines: bytes, count: int) -> None:
+    def _write(self, lines: bytes, count: int, short_numbers: bool) -> None:
         if self._pending is None:
             self._pending = self._store.create(self._key, durable=self._durable)
         self._pending.write(lines)
         self.count += count
         self.size += len(lines)
+        self._short_numbers &= short_numbers
 
     def _push_down(self, block: list[Any]) -> None:
         for key, (fold, partials) in list(self._folds.items()):
@@ -113,14 +125,23 @@ class ListWriter:
 
     def extend(self, items: Iterable[Any]) -> None:
         if isinstance(items, LazyList):
-            for lines in items.lines():
-                self.add_lines(lines, lines.count(b"\n"))
+            self._extend_lazily(items)
             return
         remaining = iter(items)
         while block := list(islice(remaining, self._block_length)):
-            self.add_lines(lines := encode_lines(block), len(block))
+            lines, short_numbers = encode_block(block)
+            self.add_lines(lines, len(block), short_numbers)
             # Items may be bytes or megabytes each, so learn from them how many make a block.
             self._block_length = min(max(len(block) * BLOCK_BYTES // len(lines), 1), 2 * self._block_length, 1024)
+
+    def _extend_lazily(self, items: LazyList) -> None:
+        if type(items).lines is LazyList.lines:  # It has no JSON at hand.
+            for block in filter(None, items.blocks()):
+                lines, short_numbers = encode_block(block)
+                self.add_lines(lines, len(block), short_numbers)
+            return
+        for lines in items.lines():
+            self.add_lines(lines, lines.count(b"\n"), isinstance(items, StoredList) and items.short_numbers)
 
     def finish(self, columns: Columns | None = None) -> list[Any] | StoredList:
         """A list with `columns` is stored however short it is, since a plain list could not carry them."""
@@ -131,17 +152,17 @@ class ListWriter:
             self.add_lines(b"", 0)
         return StoredList(self._store, [*self._segments, self._writer.finish() if self._writer else None], columns)
 
-    def add_lines(self, lines: bytes, count: int) -> None:
-        """Adds `count` items that are JSON Lines already."""
+    def add_lines(self, lines: bytes, count: int, short_numbers: bool = False) -> None:
+        """Adds `count` items that are JSON Lines already. See `SegmentWriter.add_lines`."""
         self._room -= len(lines)
         if self._room >= 0:
             self._small.append(lines)
             return
         if self._small:
             count += sum(earlier.count(b"\n") for earlier in self._small)
-            lines, self._small = b"".join([*self._small, lines]), []
+            lines, self._small, short_numbers = b"".join([*self._small, lines]), [], False
         self._writer = self._writer or SegmentWriter(self._store, self._folder)
-        self._writer.add_lines(lines, count)
+        self._writer.add_lines(lines, count, short_numbers)
         if self._writer.size >= SEGMENT_BYTES:
             self._segments.append(self._writer.finish())
             self._writer = None

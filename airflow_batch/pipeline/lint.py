@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
+from airflow_batch.components.base import DefaultsToCurrent
 from airflow_batch.expressions.references import Path
 from airflow_batch.expressions.tree import ROOT, Tree
 
@@ -23,11 +24,14 @@ def unbraced(written: Any) -> Iterator[tuple[str, Path]]:
 
 
 def data_paths(tree: Tree) -> Iterator[Path]:
-    """The paths of field names, and their beginnings, that start at an expression's data or at an item of a list."""
+    """The paths of field names, and their beginnings, that start at an expression's data or at an item of a list.
+
+    One that is written with `@.` is left out, since that says where it is meant to start.
+    """
     starts = {ROOT, *(node.binds[0] for node in tree.walk() if node.kind == "block")}
     for node in tree.walk():
         names: Path = ()
-        while node.kind == "field":
+        while node.kind == "field" and node.spelling != "explicit":
             names, node = (node.value, *names), node.children[0]
         if names and node.kind == "local" and node.value in starts:
             yield names
@@ -37,10 +41,18 @@ def sought_in_data(
     tree: Tree, written: Any, stage: "StageNode | None", is_root: Callable[[Path], bool], *, is_condition: bool
 ) -> Iterator[tuple[str, str]]:
     """A root that is looked for in the data would be null, which nothing later can tell from a real null."""
-    data = stage.spec.config.get("data") if stage else None
+    given = set(_keys_of_data(stage)) if stage else set()
     for path in filter(is_root, data_paths(tree)):
-        if f"@.{path[0]}" not in str(written) and not (isinstance(data, dict) and path[0] in data):
+        if path[0] not in given:
             text = ".".join(path)
             meant = f"{{{{ {text} }}}}" if ROOT in tree.free and not is_condition else f"$.{text}"
             yield f"Here {text} is looked for in the data.", f"Write {meant}, or @.{text} if it is a field there."
             return
+
+
+def _keys_of_data(stage: "StageNode") -> Iterator[str]:
+    """The keys of the stage's data, where that is written as an object."""
+    for name, field in stage.model.model_fields.items() if stage.model else ():
+        data = stage.spec.config.get(field.alias or name)
+        if isinstance(data, dict) and any(isinstance(mark, DefaultsToCurrent) for mark in field.metadata):
+            yield from data

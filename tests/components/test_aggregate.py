@@ -1,5 +1,5 @@
-import math
 import tracemalloc
+from decimal import Decimal
 
 import pytest
 from hypothesis import given, settings
@@ -101,7 +101,7 @@ def test_memory_does_not_follow_the_items():
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert rows[0]["sum([1])"] == math.fsum(value for key, value in Generated() if key == 0)
+    assert rows[0]["sum([1])"] == sum(Decimal(repr(value)) for key, value in Generated() if key == 0)
     assert peak < 1_500_000
 
 

@@ -152,7 +152,7 @@ def test_what_is_within_the_limits_compiles():
     assert both("abs(" * 95 + "a" + ")" * 95) == "7"
     assert both("".join(f"if(a == {n}, {n}, " for n in range(90)) + "null" + ")" * 90) == "7"
     assert both(" || ".join(f"a == {n}" for n in range(2000, 0, -1))) == "true"
-    assert both("@" + " | {a: @, b: @}" * 45 + " | a" + ".b" * 44 + ".a") == "7"
+    assert both("@" + " | {a: !@, b: @}" * 45 + " | b" + ".b" * 44 + ".a") == "7"
 
 
 @pytest.mark.parametrize("text", ["replace(@, 'a', @)", "join(@, split(@, ''))", f"concat({', '.join('@' * 11)})"])

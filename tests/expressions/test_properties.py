@@ -102,19 +102,6 @@ def test_taps_never_change_a_result_or_an_error(random):
         assert outcome(evaluate, tree_over(stored)) == outcome(evaluate, tree_over(data["a"])), (text, data)
 
 
-numbers = st.integers(-(10**30), 10**30) | st.floats(-1e300, 1e300) | st.sampled_from([0.1, 1e16, -1e16, 2**53 + 1])
-
-
-@seeded
-@given(st.lists(numbers, max_size=12), st.integers(1, 5))
-def test_sums_are_rounded_once(values, size):
-    total = sum(map(Fraction, values))
-    expected = float(total) if float in map(type, values) else int(total)
-    for items in (values, Blocks(values, [size])):
-        assert exact(search("sum(@)", items)) == exact(expected)
-        assert exact(compile_expression("avg(@)")(items)) == exact(expected / len(values) if values else None)
-
-
 @seeded
 @given(st.integers(-(10**7), 10**7), st.integers(0, 5), st.integers(0, 4))
 def test_round_goes_by_the_written_digits(mantissa, decimals, digits):

@@ -1,6 +1,7 @@
 """Lists in blocks, exact comparison, and random expressions, for the tests of the expression language."""
 
 import json
+from decimal import Decimal
 from itertools import cycle
 
 from airflow_batch.expressions import ExpressionError
@@ -36,7 +37,7 @@ class Blocks(LazyList):
 
 def exact(value):
     """JSON text, in which true, 1 and 1.0 all differ."""
-    return json.dumps(value, default=list)
+    return json.dumps(value, default=lambda part: repr(part) if isinstance(part, Decimal) else list(part))
 
 
 def outcome(function, *arguments):
@@ -64,16 +65,20 @@ def _forms(text):
 
 STANDARD = _forms("""
     (X).a; (X).b.c; (X)[0]; (X)[-1]; (X)[2]; (X)[*]; (X)[*].a; (X)[]; (X)[].b; (X).*; (X)[?X]; (X)[?X].a; (X)[*].[X];
-    (X | @)[1:]; (X | @)[:-1]; (X | @)[::2]; (X | @)[::-1]; X | X; X | X; (X) || (X); (X) && (X); (!(X)); [X, X];
+    to_array(X)[1:]; to_array(X)[:-1]; to_array(X)[::2]; to_array(X)[::-1]; X | X; X | X;
+    (X) || (X); (X) && (X); (!(X)); [X, X];
     {a: X, b: X}; (X).{a: X}; (X) == (X); (X) != (X); (X) < (X); (X) >= (X); length(X); type(X); not_null(X, X);
     to_array(X); abs(X); sum(X); avg(X); min(X); max(X); sort(X); reverse(X); keys(X); values(X); map(&X, X);
-    sort_by(X, &X); min_by(X, &X); max_by(X, &X); merge(X, {c: X}); starts_with(X, X); join('-', X); floor(X)
+    merge(X, {c: X}); starts_with(X, X); join('-', X); floor(X)
 """)
+# In standard JMESPath, a key cannot be a list.
+STANDARD += [f"{name}_by(X, &[X] | [?type(@) != 'array'] | [0])" for name in ("sort", "min", "max")]
 EXTENDED = STANDARD + _forms("""
     (X) + (X); (X) / (X); (X) % (X); -(X); if(X, X, X); contains(X, X); unique(X); unique_by(X, &X); to_string(X);
     group_by(X, &X); index_by(X, &X); get(X, X); from_items(X); items(X); concat(X, X); round(X, X); to_number(X);
     split(X, X); replace(X, X, X, X); trim(X, X); omit(X, X); matches(X, X); from_json(X); date_add(X, X);
-    (X)[?@ > $.b];
+    sort_by(X, &X); min_by(X, &X); max_by(X, &X); sort_by(X, &[X, X]);
+    (X)[?@ > $.b]; (X | @)[1:]; (X | @)[::-1].a; (X) * (X); extract(X, X); from_base64(X); add_months(X, X);
     parse_date(X, X); format_date(X, X); date_diff(X, X); sum((X)[*].a); max((X)[?X].a); length((X)[?X]); $.a | X
 """)
 

@@ -1,5 +1,5 @@
 import inspect
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Annotated, Any, ClassVar
@@ -7,7 +7,15 @@ from typing import Annotated, Any, ClassVar
 from pydantic import Field, WithJsonSchema
 
 from airflow_batch.components.base import HOOKS, Call, Component, DefaultsToCurrent, Placement, StageContext, Verbatim
-from airflow_batch.components.handlers import NAME, HandlerError, PrivateCopies, import_named, not_exiting
+from airflow_batch.components.handlers import (
+    NAME,
+    HandlerError,
+    PrivateCopies,
+    Rounded,
+    import_named,
+    not_exiting,
+    restored,
+)
 from airflow_batch.expressions import literal
 from airflow_batch.values import copy_json
 
@@ -110,31 +118,37 @@ def _guarded(function: Callable[..., Any], by_keyword: bool, context: StageConte
     is_async = any(inspect.iscoroutinefunction(form) or inspect.isasyncgenfunction(form) for form in forms)
 
     def call(argument: Any) -> Any:
+        rounded: Rounded = []
         try:
-            result = function(**copy_keywords(argument)) if by_keyword else function(copy(argument))
-            return result if is_async else checked(result)
+            result = function(**copy_keywords(argument, rounded)) if by_keyword else function(copy(argument, rounded))
+            return (result, rounded) if is_async else checked(result, rounded)
         except SystemExit:  # Cheaper than entering the guard for every record.
             with not_exiting():
                 raise
 
-    def checked(result: Any) -> Any:
+    def checked(result: Any, rounded: Rounded) -> Any:
         if type(result) is dict or not isinstance(result, Iterator):
-            return copy_json(result)
+            return restored(copy_json(result), rounded) if rounded else copy_json(result)
         writer = context.new_list()
-        writer.extend(map(copy_json, result))
+        writer.extend(_items(result, rounded))
         return writer.finish()
 
     async def call_async(argument: Any) -> Any:
-        result = call(argument)
+        result, rounded = call(argument)
         with not_exiting():
             if not isinstance(result, AsyncIterator):
-                return checked(await result if inspect.isawaitable(result) else result)
+                return checked(await result if inspect.isawaitable(result) else result, rounded)
             writer = context.new_list()
             async for item in result:
-                writer.extend([copy_json(item)])
+                writer.extend(_items([item], rounded))
             return writer.finish()
 
     return call_async if is_async else call
+
+
+def _items(results: Iterable[Any], rounded: Rounded) -> Iterator[Any]:
+    copies = map(copy_json, results)
+    return (restored(item, rounded) for item in copies) if rounded else copies
 
 
 def _guarded_hooks(handler: object) -> SimpleNamespace:

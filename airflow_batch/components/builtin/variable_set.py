@@ -1,6 +1,7 @@
 from typing import Annotated, Any, ClassVar, Literal
 
 from airflow_batch.components.base import Assign, Component, StageContext, Verbatim
+from airflow_batch.expressions.growth import limited_if_repeating
 
 
 class VariableSet(Component):
@@ -36,4 +37,5 @@ class VariableSet(Component):
 
     @classmethod
     def bind(cls, context: StageContext) -> Assign:
-        return Assign(context.config["name"], context.trees["value"])
+        name = context.config["name"]
+        return Assign(name, limited_if_repeating(context.trees["value"], ("context", name)))

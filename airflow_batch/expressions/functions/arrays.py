@@ -4,13 +4,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from airflow_batch.expressions.folds import sortable
 from airflow_batch.expressions.functions.declaration import Keys, declare, function
 from airflow_batch.expressions.operators import equal, identity
+from airflow_batch.expressions.ordering import compound_keys, keys_within
 from airflow_batch.expressions.streams import Array, project, reading
 
-USE_AGGREGATE = "Use the aggregate component, whose memory follows the number of groups"
-_SORT_ELSEWHERE = "Use min_by or max_by for one item, or sort at the source, as with ORDER BY in the sql component"
+_SORT_ELSEWHERE = "Use the sort component, which takes a list of any length; or min_by or max_by for one item"
+_USE_DISTINCT = "Use the distinct component, which takes a list of any length"
 
 declare(
     "map(expression: expression, list: array) -> array",
@@ -47,24 +47,30 @@ def contains(subject: Any, sought: Any) -> bool:
     "sort(values: array[number] | array[string]) -> array", ("sort([3, 1, 2])", [1, 2, 3]), alternative=_SORT_ELSEWHERE
 )
 def sort(values: list[Any]) -> list[Any]:
-    """The values in ascending order."""
-    return sorted(sortable(values, "sort"))
+    """The values in ascending order. Times with a zone are ordered by instant."""
+    keys = keys_within(values, "sort")
+    return sorted(values) if keys is values else _sorted_by(values, keys)
+
+
+def _sorted_by(items: list[Any], keys: list[Any]) -> list[Any]:
+    # `sorted` asks for each item's key once, in order.
+    return sorted(items, key=partial(next, iter(keys)))
 
 
 @function(
     "sort_by(list: array, key: expression) -> array",
     ("sort_by([{n: 2}, {n: 1}], &n)", [{"n": 1}, {"n": 2}]),
+    ("sort_by([{a: 1, b: 'y'}, {a: 1, b: 'x'}], &[a, b])[*].b", ["x", "y"]),
     alternative=_SORT_ELSEWHERE,
 )
 def sort_by(items: list[Any], keys_of: Keys) -> list[Any]:
-    """The items in ascending order of a number or a string. Those with equal keys keep their order."""
-    # `sorted` asks for each item's key once, in order.
-    return sorted(items, key=partial(next, iter(sortable(keys_of(items), "sort_by"))))
+    """The items in ascending order of a number, a string or a list of those. Equal keys keep their order."""
+    return _sorted_by(items, compound_keys(keys_of(items), "sort_by"))
 
 
 def _extreme_by(choose: Callable[..., Any], name: str, items: Array, keys_of: Keys) -> Any:
     if isinstance(items, list):
-        keys = sortable(keys_of(items), name)
+        keys = compound_keys(keys_of(items), name)
         return items[keys.index(choose(keys))] if items else None
     best: list[Any] = []
     # An error in computing any key comes before an error in comparing them, as with a plain list.
@@ -90,7 +96,7 @@ declare(
 )
 
 
-@function("unique(list: array) -> array", ("unique([2, 1, 2, true])", [2, 1, True]), alternative=USE_AGGREGATE)
+@function("unique(list: array) -> array", ("unique([2, 1, 2, true])", [2, 1, True]), alternative=_USE_DISTINCT)
 def unique(items: list[Any]) -> list[Any]:
     """The items without repeats, in order of first appearance."""
     return unique_by(items, list)
@@ -99,7 +105,7 @@ def unique(items: list[Any]) -> list[Any]:
 @function(
     "unique_by(list: array, key: expression) -> array",
     ("unique_by([{id: 1, v: 'a'}, {id: 1, v: 'b'}], &id)", [{"id": 1, "v": "a"}]),
-    alternative=USE_AGGREGATE,
+    alternative=_USE_DISTINCT,
 )
 def unique_by(items: list[Any], keys_of: Keys) -> list[Any]:
     """The first item with each key."""

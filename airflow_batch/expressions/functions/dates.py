@@ -1,15 +1,16 @@
 """Functions of dates and times, which are ISO 8601 text. One without an offset is in UTC."""
 
-import re
-from datetime import UTC, datetime, timedelta
+from calendar import monthrange
+from datetime import UTC, date, datetime, timedelta
+from functools import cache, lru_cache
+from zoneinfo import ZoneInfo, available_timezones
 
+from airflow_batch.dates import formatted, read_formatted, read_iso
 from airflow_batch.durations import seconds
+from airflow_batch.errors import did_you_mean
 from airflow_batch.expressions.errors import InvalidValueError, described
-from airflow_batch.expressions.functions.declaration import declare, function
-
-_TIME_DIRECTIVES = frozenset({"%H", "%I", "%M", "%S", "%f", "%X", "%c", "%z"})
-_DIRECTIVE = re.compile("%.")
-_DATE_LENGTH = len("2026-01-31")
+from airflow_batch.expressions.functions.declaration import declare, function, whole_number
+from airflow_batch.values import Number
 
 declare(
     "now() -> string",
@@ -18,35 +19,41 @@ declare(
 )
 
 
-def _read(text: str, name: str) -> datetime:
+def _read(text: str, name: str) -> date:
     try:
-        return _zoned(datetime.fromisoformat(text))
+        return read_iso(text)
     except ValueError:
         raise InvalidValueError(
             f"{name}(): {described(text)} is not an ISO 8601 date or time. parse_date() reads other spellings."
         ) from None
 
 
-def _zoned(moment: datetime) -> datetime:
+def _zoned(moment: date) -> datetime:
+    if not isinstance(moment, datetime):
+        return datetime(moment.year, moment.month, moment.day, tzinfo=UTC)
     return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
 
 
-def _write(moment: datetime, with_time: bool) -> str:
-    return moment.astimezone(UTC).isoformat().replace("+00:00", "Z") if with_time else moment.date().isoformat()
+def _write(moment: date) -> str:
+    return moment.isoformat().replace("+00:00", "Z")
+
+
+def _in_utc(moment: date) -> date:
+    return _zoned(moment).astimezone(UTC) if isinstance(moment, datetime) else moment
 
 
 @function(
     "parse_date(text: string, format: string) -> string",
     ("parse_date('31.01.2026', '%d.%m.%Y')", "2026-01-31"),
     ("parse_date('31.01.2026 09:30 +0100', '%d.%m.%Y %H:%M %z')", "2026-01-31T08:30:00Z"),
+    ("parse_date('1769851800', '%s')", "2026-01-31T09:30:00Z"),
 )
 def parse_date(text: str, spelling: str) -> str:
     """Reads a text in a strftime format. The result is a time in UTC, or a date if the format has no time of day."""
     try:
-        moment = _zoned(datetime.strptime(text, spelling))
-        return _write(moment, with_time=not _TIME_DIRECTIVES.isdisjoint(_DIRECTIVE.findall(spelling)))
-    except (ValueError, OverflowError, re.error) as error:
-        raise InvalidValueError(f"parse_date() cannot read {described(text)}: {error!s:.200}.") from None
+        return _write(_in_utc(read_formatted(text, spelling)))
+    except (ValueError, OverflowError) as error:
+        raise InvalidValueError(f"parse_date() cannot read {described(text)}: {error!s:.300}.") from None
 
 
 @function(
@@ -54,9 +61,9 @@ def parse_date(text: str, spelling: str) -> str:
     ("format_date('2026-01-31T09:30:00Z', '%d/%m %H')", "31/01 09"),
 )
 def format_date(text: str, spelling: str) -> str:
-    """Writes a date or a time in a strftime format, at its own offset."""
+    """Writes a date or a time in a strftime format, at its own offset. `%s` is the seconds since 1970."""
     try:
-        return _read(text, "format_date").strftime(spelling)
+        return formatted(_zoned(_read(text, "format_date")), spelling)
     except ValueError as error:
         raise InvalidValueError(f"format_date() cannot use {described(spelling)}: {error}.") from None
 
@@ -66,12 +73,12 @@ def format_date(text: str, spelling: str) -> str:
     ("date_add('2026-01-31T23:00:00Z', '2h')", "2026-02-01T01:00:00Z"),
     ("date_add('2026-03-01', '-1d')", "2026-02-28"),
 )
-def date_add(text: str, duration: str | float) -> str:
+def date_add(text: str, duration: str | Number) -> str:
     """The time, in UTC, after a duration: seconds, or text such as `15m` or `-7d`. A date plus whole days is a date."""
     try:
-        length = seconds(duration)
-        moment = _read(text, "date_add") + timedelta(seconds=length)
-        return _write(moment, with_time=len(text) > _DATE_LENGTH or length % 86400 != 0)
+        length = seconds(duration if isinstance(duration, str) else float(duration))
+        start = _read(text, "date_add")
+        return _write(_in_utc((_zoned(start) if length % 86400 else start) + timedelta(seconds=length)))
     except (ValueError, OverflowError) as error:
         raise InvalidValueError(f"date_add() cannot add {described(duration)} to {text}: {error}.") from None
 
@@ -81,5 +88,47 @@ def date_add(text: str, duration: str | float) -> str:
 )
 def date_diff(later: str, earlier: str) -> float:
     """The seconds from the earlier time to the later."""
-    length = (_read(later, "date_diff") - _read(earlier, "date_diff")).total_seconds()
+    length = (_zoned(_read(later, "date_diff")) - _zoned(_read(earlier, "date_diff"))).total_seconds()
     return length if length % 1 else int(length)
+
+
+@function(
+    "add_months(time: string, months: number) -> string",
+    ("add_months('2026-01-31', 1)", "2026-02-28"),
+    ("add_months('2026-03-15T09:30:00+01:00', -12)", "2025-03-15T09:30:00+01:00"),
+)
+def add_months(text: str, months: Number) -> str:
+    """The same day and time so many months later, at the same offset. A day that the month lacks becomes its last."""
+    start, count = _read(text, "add_months"), whole_number(months, "add_months(): months", -120_000, 120_000)
+    year, month = divmod(start.year * 12 + start.month - 1 + count, 12)
+    try:
+        moment = start.replace(year, month + 1, min(start.day, monthrange(year, month + 1)[1]))
+    except ValueError as error:
+        raise InvalidValueError(f"add_months() cannot add {count} months to {text}: {error}.") from None
+    return _write(_zoned(moment) if isinstance(moment, datetime) else moment)
+
+
+@function(
+    "to_zone(time: string, zone: string) -> string",
+    ("to_zone('2026-07-01T22:30:00Z', 'Europe/Berlin')", "2026-07-02T00:30:00+02:00"),
+)
+def to_zone(text: str, name: str) -> str:
+    """The same instant as the clocks of an IANA time zone show it, with their offset."""
+    try:
+        return _write(_zoned(_read(text, "to_zone")).astimezone(_zone(name)))
+    except OverflowError as error:
+        raise InvalidValueError(f"to_zone() cannot convert {text}: {error}.") from None
+
+
+@lru_cache(maxsize=1024)
+def _zone(name: str) -> ZoneInfo:
+    # Asking for the names first keeps out whatever else the machine has in its folder of zones.
+    if name not in (names := _zone_names()):
+        suggestion = did_you_mean(name[:100], names) or "Give a name such as 'Europe/Berlin'."
+        raise InvalidValueError(f"to_zone(): {described(name)} is not a time zone. {suggestion}")
+    return ZoneInfo(name)
+
+
+@cache
+def _zone_names() -> set[str]:
+    return available_timezones() - {"localtime"}

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from jmespath.functions import Functions
 
 from airflow_batch.expressions.errors import InvalidTypeError, InvalidValueError, described
-from airflow_batch.values import LazyList, kind_of
+from airflow_batch.values import LazyList, Number, kind_of
 
 Keys = Callable[[list[Any]], list[Any]]
 """An `&expression`, as a function gets it: from items to the expression's value for each."""
@@ -39,6 +39,8 @@ class Function:
     """Whether it takes a `LazyList` as it is. If not, the list is held in memory."""
     alternative: str
     """What to do instead, if the list is too large to hold."""
+    timed: bool
+    """Whether it takes a time limit after its arguments: see `with_time_limit`."""
 
     @property
     def standard(self) -> bool:
@@ -74,6 +76,7 @@ def declare(
     inline: str | None = None,
     streams: bool = False,
     alternative: str = "",
+    timed: bool = False,
 ) -> None:
     """Adds a function. In `signature`, `name?` is optional and `...name` is one argument or more."""
     name, _, rest = signature.partition("(")
@@ -83,7 +86,7 @@ def declare(
         for label, kinds in (parameter.split(": ") for parameter in listed.split(", ") if parameter)
     )
     FUNCTIONS[name] = Function(
-        name, signature, doc, list(examples), parameters, returns, implementation, inline, streams, alternative
+        name, signature, doc, list(examples), parameters, returns, implementation, inline, streams, alternative, timed
     )
 
 
@@ -100,7 +103,7 @@ def function(
     return decorate
 
 
-def whole_number(number: float, name: str, least: int, most: int) -> int:
-    if number % 1 or not least <= number <= most:
+def whole_number(number: Number, name: str, least: int, most: int) -> int:
+    if not least <= number <= most or number != int(number):
         raise InvalidValueError(f"{name} must be a whole number from {least} to {most}, but is {described(number)}.")
     return int(number)

@@ -1,12 +1,21 @@
 """Functions of any value: choices, types and conversions."""
 
-import math
 from typing import Any
 
 from airflow_batch.errors import LimitError
 from airflow_batch.expressions.errors import ExpressionLimitError, InvalidValueError, described
 from airflow_batch.expressions.functions.declaration import declare, function
-from airflow_batch.values import MAX_NESTING, TOO_DEEP, LazyList, copy_json, decode, kind_of, to_text
+from airflow_batch.values import (
+    MAX_NESTING,
+    NUMBERS,
+    TOO_DEEP,
+    LazyList,
+    copy_json,
+    decode,
+    exact_number,
+    kind_of,
+    to_text,
+)
 
 declare(
     "if(test: any, then: any, otherwise: any) -> any",
@@ -54,13 +63,11 @@ def to_array(value: Any) -> Any:
 def to_number(value: Any) -> Any:
     """A number as it is, or the number that a string spells. Anything else gives null."""
     if type(value) is not str:
-        return value if type(value) in (int, float) else None
+        return value if type(value) in NUMBERS else None
     if "_" in value:
         return None
     try:
-        if "." not in value and "e" not in value and "E" not in value:
-            return int(value)
-        return number if math.isfinite(number := float(value)) else None
+        return exact_number(value)
     except ValueError:
         return None
 

@@ -1,11 +1,13 @@
 """Functions that make objects and take them apart."""
 
+import re
 from typing import Any
 
 from airflow_batch.expressions.errors import InvalidTypeError, described
-from airflow_batch.expressions.functions.arrays import USE_AGGREGATE
 from airflow_batch.expressions.functions.declaration import Keys, declare, function
-from airflow_batch.values import LazyList, to_text
+from airflow_batch.values import NUMBERS, LazyList, as_decimal, encode, to_text
+
+_PLAIN_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]*[1-9])?")
 
 declare("keys(object: object) -> array", "The object's keys.", ("keys({a: 1, b: 2})", ["a", "b"]), inline="[*{}]")
 declare(
@@ -19,18 +21,33 @@ declare(
 
 
 def _key(value: Any, name: str) -> str:
-    """A string or a number as an object's key. 7 and 7.0 are both "7"."""
+    """A string, a number or a list as an object's key. 7 and 7.0 are both "7"."""
     if type(value) is str:
         return value
-    if type(value) is int or type(value) is float:
-        return to_text(value) if value % 1 else str(int(value))
-    raise InvalidTypeError(f"{name}() needs keys that are strings or numbers, but got {described(value)}.")
+    if type(value) is int:
+        return str(value)
+    if type(value) in NUMBERS:
+        if value == int(value):
+            return str(int(as_decimal(value)))
+        return to_text(value) if type(value) is float else to_text(value).rstrip("0")
+    if isinstance(value, list | LazyList):
+        parts = value.held("A key") if isinstance(value, LazyList) else value
+        return f"[{','.join([_key_part(part, name) for part in parts])}]"
+    raise InvalidTypeError(f"{name}() needs keys that are strings, numbers or lists, but got {described(value)}.")
+
+
+def _key_part(value: Any, name: str) -> str:
+    """A value within a key that is a list. There too, a number and the text that spells it are the same."""
+    if value is None or type(value) is bool or (type(value) is str and not _PLAIN_NUMBER.fullmatch(value)):
+        return encode(value).decode()
+    return _key(value, name)
 
 
 @function(
-    "get(object: object | null, key: string | number | null) -> any",
+    "get(object: object | null, key: string | number | array | null) -> any",
     ("get({a: 1}, 'a')", 1),
     ("""get({"7": 'seven'}, 7)""", "seven"),
+    ("get(index_by([{a: 1, b: 'x', n: 5}], &[a, b]), [1, 'x']).n", 5),
 )
 def get(owner: dict[str, Any] | None, key: Any) -> Any:
     """The value under a key that is computed, or null. A number finds the key that spells it."""
@@ -66,7 +83,7 @@ def from_items(pairs: list[Any]) -> dict[str, Any]:
 @function(
     "index_by(list: array, key: expression) -> object",
     ("index_by([{id: 7, v: 'a'}, {id: 7, v: 'b'}], &id)", {"7": {"id": 7, "v": "b"}}),
-    alternative="Select only the fields that are looked up, or join in a database with the sql component",
+    alternative="Use the join component, which takes lists of any length",
 )
 def index_by(records: list[Any], keys_of: Keys) -> dict[str, Any]:
     """A table for `get`: the last item with each key. Items whose key is null are left out."""
@@ -77,7 +94,7 @@ def index_by(records: list[Any], keys_of: Keys) -> dict[str, Any]:
 @function(
     "group_by(list: array, key: expression) -> object",
     ("group_by(['ab', 'c', 'de'], &length(@))", {"2": ["ab", "de"], "1": ["c"]}),
-    alternative=USE_AGGREGATE,
+    alternative="Use the aggregate component, which takes a list of any length",
 )
 def group_by(records: list[Any], keys_of: Keys) -> dict[str, Any]:
     """The items with each key. Items whose key is null are left out."""

@@ -1,8 +1,8 @@
 """Functions of text."""
 
-import re
+import hashlib
 import sys
-from functools import lru_cache
+from base64 import b64decode, b64encode
 from typing import Any
 
 from airflow_batch.expressions.errors import ExpressionLimitError, InvalidTypeError, InvalidValueError, described
@@ -91,18 +91,29 @@ def join(separator: str, texts: list[Any]) -> str:
 
 
 @function(
-    "matches(text: string, regex: string) -> boolean",
-    ("matches('ab12', '[0-9]+$')", True),
-    ("matches('ab12', '^[0-9]+$')", False),
+    "sha256(text: string) -> string",
+    ("sha256('abc')[:16]", "ba7816bf8f01cfea"),
 )
-def matches(text: str, regex: str) -> bool:
-    """Whether a regular expression, in Python's syntax, matches anywhere in the text."""
-    return _pattern(regex).search(text) is not None
+def sha256(text: str) -> str:
+    """The SHA-256 digest of the text's UTF-8 bytes, as 64 hexadecimal digits."""
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
-@lru_cache(maxsize=512)
-def _pattern(regex: str) -> re.Pattern[str]:
+@function("to_base64(text: string) -> string", ("to_base64('né')", "bsOp"))
+def to_base64(text: str) -> str:
+    """The text's UTF-8 bytes in standard Base64."""
+    if len(data := text.encode()) > MAX_TEXT // 4 * 3:
+        raise _too_long("to_base64")
+    return b64encode(data).decode()
+
+
+@function("from_base64(text: string) -> string", ("from_base64('bsOp')", "né"), ("from_base64('Pz8_Pg')", "???>"))
+def from_base64(text: str) -> str:
+    """The UTF-8 text that Base64 spells, in the standard or the URL-safe alphabet. Padding is optional."""
+    digits = "".join(text.split()).rstrip("=")
     try:
-        return re.compile(regex)
-    except (re.error, ValueError, OverflowError, RecursionError) as error:
-        raise InvalidValueError(f"matches(): {described(regex)} is not a regular expression: {error}.") from None
+        return b64decode(digits + "=" * (-len(digits) % 4), altchars="-_", validate=True).decode()
+    except UnicodeDecodeError:
+        raise InvalidValueError(f"from_base64(): {described(text)} spells bytes that are not UTF-8 text.") from None
+    except ValueError:
+        raise InvalidValueError(f"from_base64(): {described(text)} is not Base64.") from None
