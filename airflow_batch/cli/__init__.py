@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import typer
 
-from airflow_batch.cli import authoring, running, upkeep
+from airflow_batch.cli import authoring, running, show, upkeep
 from airflow_batch.errors import BatchError, Interrupted, StoreError
 from airflow_batch.pipeline import InvalidInputError, InvalidPipelineError
 from airflow_batch.services.masking import masked
@@ -20,6 +20,7 @@ app = typer.Typer(
 _COMMANDS: dict[str, Callable[..., None]] = {
     "run": running.run,
     "redrive": running.redrive,
+    "show": show.show,
     "validate": authoring.validate,
     "eval": authoring.evaluate,
     "init": authoring.init,

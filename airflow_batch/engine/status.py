@@ -7,6 +7,8 @@ from typing import Literal
 from msgspec import Struct, structs
 
 from airflow_batch.engine.error_groups import ErrorGroup, merged
+from airflow_batch.engine.search.spans import spans_of
+from airflow_batch.engine.state.commits import StageCommits
 from airflow_batch.engine.state.manifest import StoredRun
 from airflow_batch.engine.state.outcomes import Attempt
 from airflow_batch.engine.state.plans import Plan, latest_plan
@@ -20,6 +22,7 @@ _PLOT_POINTS = 40
 
 
 class RunningRange(Struct):
+    number: int
     label: str
     fraction: float
     current_index: int | None
@@ -31,8 +34,9 @@ class StageStatus(Struct):
     state: Literal["waiting", "running", "succeeded", "failed", "skipped", "not_run"]
     error: str | None = None
     has_output: bool = False
-    # The rest is for loops and readers.
+    # The rest is for stages that count records: loops, readers and loads.
     is_ranged: bool = False
+    """Whether it keeps every record's outcome. A load keeps only its failures."""
     total: int | None = None
     """A reader knows it only once it has ended."""
     counts: Counts = Counts()
@@ -63,19 +67,60 @@ def stage_status(run: StoredRun, stage_id: str, *, has_ended: bool | None = None
         status.state = "failed" if outcome.error else "succeeded"
         status.error = outcome.error
         status.has_output = "output" in outcome.report
-    plan = latest_plan(run.store, folder) if outcome is None or "stats" in outcome.report else None
+    stats = outcome.member("stats", run.store) if outcome else None
+    plan = latest_plan(run.store, folder) if outcome is None or outcome.error or "stats" in outcome.report else None
     if plan and plan.skipped:
-        status.state = "skipped"
+        status.state = "failed" if status.error else "skipped"
     elif plan:
         _add_progress(status, plan, read_progress(run.store, plan), since)
-    elif outcome is None and (progress := CallProgress(run.store, attempt.folder).read()):
-        status.counts, status.total = Counts(progress[0]), progress[1]
-        status.fraction = progress[0] / progress[1] if progress[1] else 0.0
-    if outcome and (stats := outcome.member("stats", run.store)) and stats.keys() >= set(STATS):
+    elif outcome is None:
+        _add_call_progress(status, attempt)
+    if outcome and stats and stats.keys() >= set(STATS):
         status.counts = Counts(stats["succeeded"], stats["failed"], stats["filtered"])
         status.total, status.elapsed, status.errors = stats["total"], stats["elapsed_seconds"], outcome.errors
         status.fraction = status.counts.done / status.total if status.total else 1.0
+    if plan and plan.total and run.manifest.generation and not (stats and stats["unprocessed"] == 0):
+        _count_all_generations(status, run, plan)
+    if status.state == "running" and status.per_second and status.fraction and (status.running or not plan):
+        status.seconds_left = status.counts.done * (1 - status.fraction) / status.fraction / status.per_second
     return status
+
+
+def statuses_in_one_process(
+    run: StoredRun, stage_ids: list[str], *, has_ended: bool, since: float = 0.0
+) -> list[StageStatus]:
+    """Of a run that has no task for each stage to tell how far it is.
+
+    A redrive withdraws all the outcomes that it will renew as it begins. So of the stages that have begun and not
+    ended, only the first is at work, and any other whose ranges report.
+    """
+    statuses, is_first = [], run.end() is None
+    for stage_id in stage_ids:
+        status = stage_status(run, stage_id, since=since)
+        if status.state == "running" and (is_first or status.running):
+            status, is_first = stage_status(run, stage_id, has_ended=has_ended, since=since), False
+        elif status.state in ("running", "waiting"):
+            status.state = "not_run" if has_ended else "waiting"
+        statuses.append(status)
+    return statuses
+
+
+def _add_call_progress(status: StageStatus, attempt: Attempt) -> None:
+    if (progress := CallProgress(attempt.store, attempt.folder).read()) and (start := attempt.start()):
+        done, status.total = progress
+        status.counts, status.fraction = Counts(done), min(done / status.total, 1) if status.total else 0.0
+        if status.state == "running":
+            status.elapsed = time.time() - start.at
+            status.per_second = round(done / max(status.elapsed, 0.001), 2)
+
+
+def _count_all_generations(status: StageStatus, run: StoredRun, plan: Plan) -> None:
+    """A redrive's own figures leave out the records that it has not come to yet."""
+    is_retrying = run.outcome(status.id) is None
+    spans = spans_of(StageCommits.read(run.store, plan), run.manifest.generation if is_retrying else 0)
+    status.counts = sum((span.counts for span in spans), Counts())
+    status.errors = merged(group for span in spans for group in span.errors)
+    status.fraction = status.counts.done / plan.ranges[-1].stop
 
 
 def _add_progress(status: StageStatus, plan: Plan, ranges: dict[int, Progress], since: float) -> None:
@@ -85,17 +130,12 @@ def _add_progress(status: StageStatus, plan: Plan, ranges: dict[int, Progress], 
     for number, progress in ranges.items():
         bounds = plan.ranges[number]
         offset = 0 if knows_total else status.counts.done
-        if (
-            knows_total and status.state == "running" and progress.samples[-1][0] < since
-        ):  # Its failures are to run again.
-            kept = structs.replace(progress.counts, failed=0)
-            progress = Progress(kept, [], kept.done / (bounds.stop - bounds.start))
         status.errors += [structs.replace(each, index=each.index + offset) for each in progress.errors]
         status.counts += progress.counts
         status.fraction += progress.fraction * (bounds.stop - bounds.start) / plan.ranges[-1].stop
         if status.state == "running" and progress.running and now - progress.samples[-1][0] < _SILENT_SECONDS:
             current = (progress.current_index, progress.current_item)
-            status.running.append(RunningRange(bounds.label, progress.fraction, *current))
+            status.running.append(RunningRange(number, bounds.label, progress.fraction, *current))
     status.errors = merged(status.errors)
 
     if series := [progress.samples for progress in ranges.values() if progress.samples[-1][0] >= since]:
@@ -106,8 +146,6 @@ def _add_progress(status: StageStatus, plan: Plan, ranges: dict[int, Progress], 
         status.plot_seconds = last - first
         lately = max(first, last - _RECENT_SECONDS) if status.state == "running" else first
         status.per_second = _rate(series, lately, last)
-    if status.running and status.per_second and status.fraction:
-        status.seconds_left = status.counts.done * (1 - status.fraction) / status.fraction / status.per_second
 
 
 def _rate(series: list[list[tuple[float, int]]], start: float, stop: float) -> float:

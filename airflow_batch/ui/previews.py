@@ -4,11 +4,12 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import Any
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, structs
 
+from airflow_batch.engine.search.records import Record
 from airflow_batch.values import LazyList, encode
 
-_ROWS, _COLUMNS = 20, 30
+_ROWS, _COLUMNS = 20, 60
 _CELL_WIDTH, _ITEM_WIDTH, _JSON_WIDTH = 200, 2_000, 20_000
 
 
@@ -29,6 +30,14 @@ def preview_of(value: Any) -> Preview:
     pieces = _Pieces(_JSON_WIDTH, _ROWS)
     text = _cut(pieces.of(value, "\n"), _JSON_WIDTH)
     return Preview(count, json=text, is_whole=len(text) <= _JSON_WIDTH and not pieces.left_items_out)
+
+
+def record_preview(record: Record) -> dict[str, Any]:
+    """One flat object, as an entry of `failures` is."""
+    members = structs.asdict(record) | {"item": item_text(record.item)}
+    members["result"] = None if record.result is UNSET else item_text(record.result)
+    members |= members.pop("error") or {}
+    return {name: value for name, value in members.items() if value is not None}
 
 
 def item_text(item: Any, width: int = _ITEM_WIDTH) -> str:

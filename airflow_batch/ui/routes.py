@@ -8,16 +8,17 @@ from fastapi import APIRouter, Depends, HTTPException, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import FileResponse
 
-from airflow_batch.engine.state.commits import StageCommits
+from airflow_batch.engine.error_groups import ANY_WORDS
+from airflow_batch.engine.search.failures import Failures
+from airflow_batch.engine.search.finding import Cursor, Search
+from airflow_batch.engine.search.records import RecordOutcome, StageRecords, records_of
 from airflow_batch.engine.state.manifest import StoredRun
 from airflow_batch.engine.state.outcomes import latest_outcome
-from airflow_batch.engine.state.plans import latest_plan
 from airflow_batch.errors import BatchError, StoreError
 from airflow_batch.store import Store, open_store
-from airflow_batch.ui.downloads import Format, download
-from airflow_batch.ui.failures import Failures
+from airflow_batch.ui.downloads import Format, download, download_failures
 from airflow_batch.ui.overview import CLEANED, Overview, not_a_batch, overview
-from airflow_batch.ui.previews import item_text, preview_of
+from airflow_batch.ui.previews import preview_of, record_preview
 from airflow_batch.ui.rest import RunClient
 
 STATIC = Path(__file__).with_name("static")
@@ -40,12 +41,21 @@ def _stored_run(dag_id: str, run_id: str) -> StoredRun:
 
 Run = Annotated[StoredRun, Depends(_stored_run)]
 Client = Annotated[RunClient, Depends()]
+Offset = Annotated[int, Query(ge=0)]
+Limit = Annotated[int, Query(ge=1, le=100)]
 
 
-def _failures(run: Run, stage_id: str, stage: str | None = None, type: str | None = None) -> Failures:
-    if (plan := latest_plan(run.store, run.stage_folder(stage_id))) is None:
-        raise HTTPException(404, f"No loop or reader {stage_id!r} has begun in this run.")
-    return Failures(StageCommits.read(run.store, plan), stage, type)
+def _records(run: Run, stage_id: str) -> StageRecords:
+    if (records := records_of(run, stage_id)) is None:
+        raise HTTPException(404, f"No loop, reader or load {stage_id!r} has records in this run.")
+    return records
+
+
+Records = Annotated[StageRecords, Depends(_records)]
+
+
+def _failures(records: Records, stage: str | None = None, type: str | None = None, shape: str = ANY_WORDS) -> Failures:
+    return Failures(records.failure_files(), stage, type, shape)
 
 
 FailedRecords = Annotated[Failures, Depends(_failures)]
@@ -80,17 +90,35 @@ async def redrive(request: Request, client: Client) -> Response:
     return _json({"stages": view.redrive.stages})
 
 
+@router.get("/lookup")
+def lookup(run: Run, text: str, stage: str | None = None) -> Response:
+    search = Search(run, text, stage)
+    found = {"by_key": search.by_key(), "by_index": search.by_index()}
+    return _json({name: list(map(record_preview, records)) for name, records in found.items()})
+
+
+@router.get("/search")
+def search(run: Run, text: str, stage: str | None = None, cursor: str | None = None, limit: Limit = 10) -> Response:
+    step = Search(run, text, stage).by_text(Cursor.parse(cursor) if cursor else None, limit)
+    records, after = list(map(record_preview, step.records)), step.cursor and str(step.cursor)
+    return _json({"records": records, "cursor": after, "searched": step.searched, "total": step.total})
+
+
+@router.get("/stages/{stage_id}/records")
+def records_page(records: Records, outcome: RecordOutcome, offset: Offset = 0, limit: Limit = 10) -> Response:
+    total, page = records.page(outcome, offset, limit)
+    return _json({"total": total, "offset": offset, "records": list(map(record_preview, page))})
+
+
 @router.get("/stages/{stage_id}/failures")
-def failures_page(
-    failures: FailedRecords, offset: Annotated[int, Query(ge=0)] = 0, limit: Annotated[int, Query(ge=1, le=100)] = 10
-) -> Response:
-    records = [{**failure, "item": item_text(failure["item"])} for failure in failures.page(offset, limit)]
-    return _json({"total": len(failures), "offset": offset, "records": records})
+def failures_page(records: Records, failures: FailedRecords, offset: Offset = 0, limit: Limit = 10) -> Response:
+    page = [record_preview(records.failed(failure)) for failure in failures.page(offset, limit)]
+    return _json({"total": len(failures), "offset": offset, "records": page})
 
 
 @router.get("/stages/{stage_id}/failures.{format}")
 def failures_file(failures: FailedRecords, dag_id: str, stage_id: str, format: Format) -> Response:
-    return download(failures, f"{dag_id}-{stage_id}-failures", format, failures.column_names)
+    return download_failures(failures, f"{dag_id}-{stage_id}-failures", format)
 
 
 @router.get("/stages/{stage_id}/output")

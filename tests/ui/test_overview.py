@@ -2,7 +2,6 @@ import io
 import json
 import subprocess
 import sys
-import time
 from collections import Counter
 from pathlib import Path
 
@@ -10,9 +9,10 @@ import pytest
 
 from airflow_batch.engine.state.outcomes import Attempt
 from airflow_batch.engine.state.retention import remove
-from airflow_batch.engine.status import stage_status
+from airflow_batch.factory.broken import INVALID_TAG
+from airflow_batch.factory.documentation import problems_docs
 from airflow_batch.store.local import LocalStore
-from tests.support.running import loop, stage, stored_run
+from tests.support.running import handlers, loop, stage, stored_run
 
 INVERT = stage("invert", "json_transform", {"expression": "1 / @"})
 COUNT = stage("count", "json_transform", {"data": "{{stages.each.output}}", "expression": "length(@)"})
@@ -69,10 +69,123 @@ def test_what_was_cleared_is_not_shown_as_done(tab):
     assert not tab.get("status")["has_result"]
 
 
-def test_in_a_redrive_the_failures_of_before_remain_to_be_done(tab, tmp_path):
+CHARGE = """
+import pathlib
+from tests.support.running import handlers
+
+class Charge:
+    def prepare(self):
+        if pathlib.Path(__file__).with_name("down").exists():
+            raise RuntimeError("no connection")
+
+    def process(self, n):
+        return handlers.charge(n)
+"""
+
+
+def charging(tab, monkeypatch, **keys):
+    """Of 40 records, each fourth fails."""
+    monkeypatch.setattr(handlers, "charge", lambda n: 1 / (n % 4), raising=False)
+    body = stage("charge", "python", {"callable": "charging:Charge"})
+    each = loop(body, items="{{stages.rows.output}}", max_failed_records=-1, block_size=3, items_per_task=20)
+    rows = stage("rows", "read_file", {"path": "rows.json"})
+    tab.run([rows, *each], files={"charging.py": CHARGE, "rows.json": json.dumps(list(range(40)))}, **keys)
+
+
+@pytest.mark.parametrize("files", [{}], ids=["same items"])
+def test_successes_never_fall_during_a_retry(tab, monkeypatch, files):
+    charging(tab, monkeypatch)
+    seen = []
+
+    def charge(n):
+        each, page = tab.stages()["each"], tab.get("stages/each/records", outcome="succeeded")
+        assert (each["state"], each["errors"], page["total"]) == ("running", [], each["counts"]["succeeded"])
+        seen.append(page["total"])
+
+    handlers.charge = charge
+    tab.set("running", {"each": None})
+    tab.run_again(files)
+    assert (len(seen), seen[0], sorted(seen)) == (10, 30, seen)
+    assert seen[-1] >= 38
+
+
+def test_a_retry_that_cannot_start_leaves_the_counts_and_the_failures(tab, monkeypatch):
+    charging(tab, monkeypatch)
+    before = tab.stages()["each"]
+    tab.run_again({"down": ""})
+    tab.set("failed", {"each": "failed", "result": "failed"})
+    after = tab.stages()["each"]
+    assert "no connection" in after["error"]
+    assert (after["counts"], after["errors"]) == (before["counts"], before["errors"])
+    assert tab.get("stages/each/failures")["total"] == after["counts"]["failed"] == 10
+
+
+def test_a_retry_on_a_paused_dag_keeps_its_failures_in_view(tab):
     tolerant(tab)
-    each = stage_status(stored_run(tmp_path), "each", has_ended=False, since=time.time() + 1)
-    assert (each.state, each.counts.done, each.fraction, each.errors, each.plot) == ("running", 3, 0.75, [], [])
+    tab.dag["is_paused"] = True
+    tab.set("queued", dict.fromkeys(["each.split", "each", "count", "result"]))
+    each = tab.stages()["each"]
+    assert (tab.get("status")["is_paused"], each["state"], each["counts"]["failed"]) == (True, "waiting", 1)
+    assert len(each["errors"]) == 1
+
+
+@pytest.mark.parametrize("tasks", ["per_stage", "one"])
+def test_a_wrong_input_shows_its_reason_and_is_not_retried(tab, tasks):
+    tab.run(loop(INVERT), {"items": 5}, schema={"properties": {"items": {"type": "array"}}}, tasks=tasks)
+    status = tab.get("status")
+    assert (status["notice"], status["log"]) == ("This run did not start", next(iter(tab.tasks)))
+    assert "items" in status["error"]
+    assert "trigger a new one" in tab.redrive().text
+    assert not tab.cleared
+
+
+def test_a_number_that_airflow_cannot_send_is_named(tab):
+    tab.tasks, tab.state, tab.conf = {"start": ["StartOperator", "queued"]}, "running", {"a": [1, {"b": 10**22}]}
+    assert "the number at conf.a[1].b needs more than 64 bits" in tab.get("status")["error"]
+
+
+def test_a_broken_file_refuses_a_retry_until_it_is_mended(tab):
+    tolerant(tab)
+    tab.dag |= {"tags": [{"name": INVALID_TAG}], "doc_md": problems_docs("line 3: no such key")}
+    assert "line 3: no such key" in tab.redrive().json()["detail"]
+    tab.dag["tags"] = []
+    assert tab.redrive().status_code == 200
+
+
+def test_a_run_that_failed_on_a_broken_file_is_retried_once_that_is_mended(tab):
+    tab.tasks, tab.state = {"result": ["InvalidPipelineOperator", "failed"]}, "failed"
+    tab.errors["result"] = "line 3: no such key"
+    assert tab.get("status")["error"] == "line 3: no such key"
+    assert tab.redrive().json() == {"stages": ["result"]}
+
+
+def test_each_stage_names_the_log_that_says_most(tab):
+    tolerant(tab)
+    assert [(view["log"], view["ranges_task"]) for view in tab.get("status")["stages"]] == [
+        ("each", "each.ranges"),
+        ("count", None),
+    ]
+    tab.set("failed", {"each.split": "failed", "each": "failed", "count": "upstream_failed"})
+    assert [view["log"] for view in tab.get("status")["stages"]] == ["each.split", None]
+
+
+def test_a_run_in_one_task(tab):
+    tab.run([*loop(INVERT), COUNT], ITEMS, tasks="one")
+    tab.set("failed", {"result": "failed"})
+    for _ in range(2):
+        views = tab.get("status")["stages"]
+        assert [(view["status"]["state"], view["log"]) for view in views] == [
+            ("failed", "result"),
+            ("not_run", "result"),
+        ]
+        assert tab.redrive().json() == {"stages": ["each"]}
+        assert tab.cleared.pop()["task_ids"] == ["result"]
+        tab.run_again()
+
+    tab.run([*loop(INVERT), COUNT], {"items": [1]}, tasks="one")
+    tab.set("success", {"result": "success"})
+    assert tab.get("status")["has_result"]
+    assert tab.redrive().status_code == 409  # A clear would start it afresh.
 
 
 def test_other_dags_and_runs_without_records_get_a_sentence(tab, tmp_path, use_store):

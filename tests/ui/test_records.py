@@ -1,13 +1,19 @@
+import codecs
 import csv
 import io
 import json
+import shutil
 import threading
 import tracemalloc
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from airflow_batch.engine.state.manifest import StoredRun
+from airflow_batch.engine.status import stage_status
+from airflow_batch.store import open_store
 from airflow_batch.store.local import LocalStore
 from airflow_batch.ui.downloads import _csv
 from airflow_batch.ui.previews import item_text, preview_of
@@ -28,6 +34,9 @@ def each_its_own(n):
 
 def refuse(item):
     raise ValueError("=cmd()")
+
+def give_reason(item):
+    raise ValueError(item["reason"])
 
 def hold(n):
     while n == 4 and not pathlib.Path(__file__).with_name("go").exists():
@@ -95,7 +104,7 @@ def test_a_readers_failures_are_numbered_over_all_its_ranges(tab, monkeypatch):
     reader = stage("rows", "read_file", {"path": "*.jsonl", "max_failed_records": -1})
     tab.run([reader], files={"a.jsonl": "1\n2\n{\n", "b.jsonl": "3\n[\n4\n"}, workers=2)
     assert indices(tab.get("stages/rows/failures")) == [2, 4]
-    rows = csv.DictReader(io.StringIO(tab.http.get("stages/rows/failures.csv").text))
+    rows = csv.DictReader(io.StringIO(tab.http.get("stages/rows/failures.csv").content.decode("utf-8-sig")))
     assert [(row["index"], row["line"], row["item"]) for row in rows] == [("2", "3", "{"), ("4", "2", "[")]
 
 
@@ -107,7 +116,7 @@ def test_downloads_are_whole_and_previews_are_short(tab):
     answer = tab.http.get("stages/each/failures.jsonl")
     assert answer.headers["Content-Disposition"] == 'attachment; filename="test-each-failures.jsonl"'
     assert [json.loads(line)["item"] for line in answer.text.splitlines()] == items
-    assert "1,call,ValueError,'=cmd(),'=1+1\r\n" in tab.http.get("stages/each/failures.csv").text
+    assert "1,call,ValueError,'=cmd(),,'=1+1\r\n" in tab.http.get("stages/each/failures.csv").text
 
 
 def test_a_long_output(tab):
@@ -123,6 +132,59 @@ def test_a_long_output(tab):
     for format in ("csv", "jsonl"):
         answer = tab.http.get(f"result.{format}")
         assert (answer.status_code, "must be a list" in answer.text) == (422, True)
+
+
+def csv_rows(answer):
+    assert answer.content.startswith(codecs.BOM_UTF8)
+    return list(csv.reader(io.StringIO(answer.content.decode("utf-8-sig"))))
+
+
+def test_each_group_has_its_own_csv_with_a_column_for_each_member_of_the_items(tab):
+    reasons = ["postcode is missing", "card 17 declined", "card 4242 declined"]
+    failing(tab, "give_reason", [{"city": "Köln", "type": n, "reason": reason} for n, reason in enumerate(reasons)])
+    groups = tab.stages()["each"]["errors"]
+    assert [(group["count"], group["message"]) for group in groups] == [(2, reasons[1]), (1, reasons[0])]
+    queries = [{name: group[name] for name in ("stage", "type", "shape")} for group in groups]
+    cards, postcodes = (tab.http.get("stages/each/failures.csv", params=query) for query in queries)
+    header, *rows = csv_rows(cards)
+    assert (header[:4], header[-3:]) == (
+        ["index", "stage", "type", "message"],
+        ["item.city", "item.type", "item.reason"],
+    )
+    assert [row[-3:] for row in rows] == [["Köln", "1", reasons[1]], ["Köln", "2", reasons[2]]]
+    assert "test-each-failures-call-ValueError-card_declined-" in cards.headers["Content-Disposition"]
+    assert "-postcode_is_missing-" in postcodes.headers["Content-Disposition"]
+
+
+@pytest.mark.parametrize(
+    ("items", "rows"),
+    [
+        (
+            [{"a": 1, "b": 2}] * 30 + [None, {"c": 3}],
+            [["a", "b", "c"], *[["1", "2", ""]] * 30, [""] * 3, ["", "", "3"]],
+        ),
+        ([{"a": 1}, 2, [3]], [["a", "value"], ["1", ""], ["", "2"], ["", "[3]"]]),
+        ([{"a": 1, "b": 2}, {"c": 3, "d": 4}], [["a", "b", "value"], ["1", "2", ""], ["", "", '{"c":3,"d":4}']]),
+        ([{}], [["value"], [""]]),
+        ([], [["value"]]),
+    ],
+    ids=["null", "no objects", "too many keys", "no keys", "empty"],
+)
+def test_every_list_has_a_csv(tab, monkeypatch, items, rows):
+    monkeypatch.setattr("airflow_batch.ui.tables.MOST_COLUMNS", 3)
+    tab.run([stage("same", "json_transform", {"data": "{{input.items}}"})], {"items": items})
+    assert csv_rows(tab.http.get("stages/same/output.csv")) == rows
+
+
+def test_the_groups_of_format_1_still_open(tab, tmp_path, use_store):
+    shutil.copytree(Path(__file__).parents[1] / "fixtures" / "store-v1", tmp_path / "old")
+    use_store(tmp_path / "old" / "work")
+    (group,) = stage_status(StoredRun.find(open_store(), "orders", "failed"), "each").errors
+    below = "../../../orders/runs/failed/stages/each"
+    page = tab.get(f"{below}/failures", stage=group.stage, type=group.type, shape=group.shape)
+    assert (page["total"], indices(page)) == (1, [group.index])
+    outcomes = ("succeeded", "failed", "filtered", "unprocessed")
+    assert [indices(tab.get(f"{below}/records", outcome=each)) for each in outcomes] == [[1, 2, 3], [4], [0], [5, 6]]
 
 
 class Endless(LazyList):

@@ -20,13 +20,14 @@ export function header(run) {
       h("h1", { tabindex: -1, "aria-live": "polite" }, run.notice ?? headline(run, failed)),
       refusal && h("p", { class: "muted" }, refusal),
     ),
-    run.redrive && h("button", button, icon("retry"), failed ? "Retry failed records" : "Retry failed stages"),
-    confirmation(run.redrive?.stages ?? []),
+    run.redrive && !(run.notice && run.redrive.refusal) && h("button", button, icon("retry"), failed ? "Retry failed records" : "Retry failed stages"),
+    confirmation(run.redrive?.stages ?? [], run.is_paused),
   );
 }
 
 function headline(run, failed) {
   const named = (wanted) => run.stages.flatMap((stage) => (stage.status.state === wanted ? stage.task_id : []));
+  if (isLive(run) && run.is_paused && named("running").length === 0) return "Waiting, as the DAG is paused";
   if (run.state === "queued") return "Queued";
   if (isLive(run)) return `Running ${named("running").join(", ")}`.trim();
   const [culprit] = named("failed");
@@ -34,7 +35,7 @@ function headline(run, failed) {
   return failed ? `${ending}, with ${counted(failed, "failed record")}` : ending;
 }
 
-function confirmation(stages) {
+function confirmation(stages, isPaused) {
   const close = () => change({ isConfirming: false, redriveProblem: null });
   return h(
     "dialog",
@@ -42,6 +43,7 @@ function confirmation(stages) {
     h("h2", { id: "retry-title" }, "Retry what failed?"),
     h("p", {}, "This clears ", h("b", {}, stages.join(", ")), " and all that follows, on the DAG's latest version."),
     h("p", { class: "muted" }, "No loop repeats the effects of a success. Other stages run again whole."),
+    isPaused && h("p", { class: "warning" }, "This DAG is paused, so the retry will wait until you unpause it."),
     state.redriveProblem && h("p", { class: "error", role: "alert" }, state.redriveProblem),
     h(
       "div",

@@ -1,30 +1,41 @@
 import { h, patch } from "./dom.js";
 import { errors } from "./errors.js";
 import { header, syncDialog } from "./header.js";
+import { logLink } from "./logs.js";
 import { preview } from "./preview.js";
 import { progress } from "./progress.js";
-import { start, state } from "./state.js";
+import { withOutcome } from "./records.js";
+import { search } from "./search.js";
+import { isLive, start, state } from "./state.js";
 import { followTheme } from "./theme.js";
 import { badge, opener, stateInWords } from "./widgets.js";
 
+const PAUSED = "This DAG is paused, so Airflow starts none of this run's tasks. Unpause it with the switch by its name.";
+
 function page({ run, problem }) {
-  if (!run || (run.notice && !run.redrive)) return h("p", { class: "notice" }, problem ?? run.notice);
+  const paused = run?.is_paused && isLive(run) && h("p", { class: "warning", role: "status" }, PAUSED);
+  if (!run || (run.notice && !run.redrive && !run.error)) {
+    return [paused, h("p", { class: "notice" }, problem ?? run.notice)];
+  }
   return [
     problem && h("p", { class: "problem", role: "alert" }, problem),
     header(run),
-    run.error && h("p", { class: "error" }, run.error),
+    paused,
+    run.error && h("div", { class: "reason" }, h("p", { class: "error" }, run.error), logLink(run.log)),
+    search(run),
     run.stages.length > 0 && h("div", { class: "stages" }, run.stages.map(stage)),
     result(run),
   ];
 }
 
-function stage({ task_id, component, status }) {
+function stage(view) {
+  const { task_id, component, status } = view;
   const path = `stages/${encodeURIComponent(status.id)}`;
   const output = `${path}/output`;
   const hasOutput = status.has_output && status.state !== "skipped";
   if (!hasOutput) state.panels.delete(output);
   const panel = state.panels.get(output);
-  const hasProgress = status.total != null || status.plot.length > 0;
+  const hasProgress = status.total != null || status.plot.length > 0 || status.counts.succeeded > 0;
   // The lines after a loop's first list its commonest errors, which are shown below anyway.
   const error = status.errors.length > 0 ? status.error?.split("\n")[0] : status.error;
   return h(
@@ -37,11 +48,15 @@ function stage({ task_id, component, status }) {
       h("h2", {}, task_id),
       h("span", { class: "component muted" }, component),
       h("span", { class: "state muted" }, stateInWords(status.state)),
+      status.state === "running" && view.ranges_task
+        ? logLink(view.ranges_task, `Logs of ${task_id}`, "/mapped")
+        : logLink(view.log, `Log of ${task_id}`),
       hasOutput && opener(output, "quiet", "Output"),
     ),
-    hasProgress && progress(status),
+    hasProgress && progress(view, path),
+    withOutcome(view, path),
     error && h("p", { class: "error" }, error),
-    errors(status, path),
+    errors(view, path),
     panel && preview(panel, output, `Output of ${task_id}`),
   );
 }

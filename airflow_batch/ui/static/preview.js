@@ -9,7 +9,7 @@ export function preview(panel, path, label) {
   const data = loaded(panel, path, state.run.version);
   if (!data) return pending(panel);
   const { count, columns, rows, json, is_whole } = data;
-  const formats = count == null ? ["json"] : rows ? ["jsonl", "csv"] : ["jsonl"];
+  const formats = count == null ? ["json"] : ["jsonl", "csv"];
   const size = count == null ? "" : counted(count, rows ? "record" : "item");
   const extent = is_whole ? size : `${size && `${size}. `}Only the start is shown.`;
   return h(

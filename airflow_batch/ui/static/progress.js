@@ -2,14 +2,19 @@
 
 import { h } from "./dom.js";
 import { duration, number, percent, rate } from "./format.js";
+import { logHref, openInAirflow } from "./logs.js";
+import { openOutcome, toggleOutcome } from "./records.js";
 
 const OUTCOMES = ["succeeded", "failed", "filtered"];
 const MOST_RANGES = 16;
 
-export function progress(status) {
+export function progress({ status, ranges_task }, path) {
   const done = OUTCOMES.reduce((sum, outcome) => sum + status.counts[outcome], 0);
-  const tally = h("div", { class: "tally" }, bar(status, done), legend(status, done));
-  return [h("div", { class: "progress" }, tally, pace(status)), status.running.length > 0 && ranges(status.running)];
+  const tally = h("div", { class: "tally" }, bar(status, done), legend(status, done, path));
+  return [
+    h("div", { class: "progress" }, tally, pace(status)),
+    status.running.length > 0 && ranges(status.running, ranges_task),
+  ];
 }
 
 function bar({ id, counts, fraction }, done) {
@@ -19,26 +24,32 @@ function bar({ id, counts, fraction }, done) {
   return h("div", props, OUTCOMES.filter((outcome) => counts[outcome]).map(part));
 }
 
-function legend({ counts, total, state, fraction }, done) {
-  const entry = (name, count, label = name) =>
-    h("li", { key: name, class: count ? name : `${name} none` }, h("b", {}, number(count)), ` ${label}`);
-  const isRunning = state === "running";
+function legend({ counts, total, state, fraction, is_ranged }, done, path) {
+  const entry = (outcome, count, label = outcome) => {
+    const text = [h("b", {}, number(count)), ` ${label}`];
+    const button = { "aria-expanded": openOutcome(path) === outcome, onclick: () => toggleOutcome(path, outcome) };
+    // A load keeps only the rows that were refused.
+    const opens = count > 0 && (is_ranged || outcome === "failed");
+    return h("li", { key: outcome, class: count ? outcome : `${outcome} none` }, opens ? h("button", button, text) : text);
+  };
+  const isUnderWay = state === "running" || state === "waiting";
   return h(
     "ul",
     { class: "legend" },
     OUTCOMES.map((outcome) => entry(outcome, counts[outcome])),
-    total > done && entry("remaining", total - done, isRunning ? "remaining" : "unprocessed"),
-    h("li", { class: "total" }, total == null ? percent(fraction) : `${percent(fraction)} of ${number(total)}`),
+    total > done && entry("unprocessed", total - done, isUnderWay ? "remaining" : "unprocessed"),
+    (total != null || is_ranged) &&
+      h("li", { class: "total" }, total == null ? percent(fraction) : `${percent(fraction)} of ${number(total)}`),
   );
 }
 
-function pace({ state, plot, plot_seconds, per_second, seconds_left, running, fraction }) {
+function pace({ state, plot, plot_seconds, per_second, seconds_left, running, fraction, is_ranged }) {
   let time = plot.length > 0 && `in ${duration(plot_seconds)}`;
   if (state === "running") {
     if (seconds_left != null) time = `${duration(seconds_left)} left`;
-    else if (running.length === 0) time = fraction < 1 ? "waiting for a task" : "finishing";
+    else if (is_ranged && running.length === 0) time = fraction < 1 ? "waiting for a task" : "finishing";
   }
-  const hasRate = per_second > 0 && (state !== "running" || running.length > 0);
+  const hasRate = per_second > 0 && (state !== "running" || running.length > 0 || !is_ranged);
   return h(
     "div",
     { class: `pace ${state}`, key: "pace" },
@@ -69,12 +80,13 @@ function sparkline(rates) {
   );
 }
 
-function ranges(running) {
-  const row = ({ label, fraction, current_index, current_item }) =>
+function ranges(running, task) {
+  const link = (range) => task && { href: logHref(task, `/mapped/${range}`), onclick: openInAirflow, title: "Its log" };
+  const row = ({ number: range, label, fraction, current_index, current_item }) =>
     h(
       "li",
       { key: label },
-      h("span", { class: "label" }, label),
+      h(task ? "a" : "span", { class: "label", ...link(range) }, label),
       h("span", { class: "bar" }, h("span", { class: "running", style: { width: `${100 * fraction}%` } })),
       h("span", { class: "muted" }, current_index == null ? percent(fraction) : `at record ${number(current_index)}`),
       h("code", { title: current_item }, current_item),

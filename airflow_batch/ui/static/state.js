@@ -10,6 +10,8 @@ export const state = {
   problem: null,
   /** The open panels by name, each with what `loaded` has fetched for it. */
   panels: new Map(),
+  /** The search that is shown, if any: see `search.js`. */
+  search: null,
   isConfirming: false,
   isRedriving: false,
   redriveProblem: null,
@@ -32,7 +34,7 @@ export function change(changes) {
 
 export const isLive = (run) => run.state !== "success" && run.state !== "failed";
 
-async function request(path, options) {
+export async function request(path, options) {
   const response = await fetch(path, options).catch(() => {
     throw new Error("Airflow is not answering at the moment.");
   });

@@ -10,6 +10,10 @@ const ICONS = {
   not_run: "M5 8h6",
   chevron: "M6 4l4 4-4 4",
   download: "M8 2.5v8M4.5 7L8 10.5 11.5 7M3 13.5h10",
+  filtered: "M3.5 4.5h9L9 8.5V12l-2-1V8.5z",
+  unprocessed: "M5 8h6",
+  search: "M7 2.5a4.5 4.5 0 1 0 0 9 4.5 4.5 0 0 0 0-9zM10.3 10.3l3.2 3.2",
+  log: "M3 4h10M3 8h10M3 12h6",
   retry: "M3 8a5 5 0 1 0 1.6-3.7L3 5.8M3 2.6v3.2h3.2",
 };
 const FORMATS = { json: "JSON", jsonl: "JSON Lines", csv: "CSV" };
