@@ -1,26 +1,39 @@
 """Reads cells as the types that their columns declare. What has two readings is never guessed."""
 
-import math
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from datetime import date, datetime, time
+from datetime import date, datetime
 from decimal import Decimal
 from functools import lru_cache
 from typing import Any
 
 import msgspec
 
+from airflow_batch import dates
+from airflow_batch.columns import Column
+from airflow_batch.formats.findings import COMMA, POINT, TRUSTED_POINT, common_type
 from airflow_batch.formats.foreign import to_json
 from airflow_batch.formats.options import ColumnType
-from airflow_batch.values import preview, to_text
+from airflow_batch.values import (
+    EXACT_DECODER,
+    MAX_DIGITS,
+    NUMBERS,
+    Number,
+    as_decimal,
+    exact_number,
+    may_have_long_numbers,
+    preview,
+    to_text,
+)
 
 
 class CellError(ValueError):
-    """A cell is not of its column's type."""
+    """A cell is not of its column's type. `advice` names the option of `read_file` that would help."""
 
-    def __init__(self, value: Any, problem: str) -> None:
-        super().__init__(f"{preview(value, 60)} {problem}")
+    def __init__(self, value: Any, problem: str, advice: str = "") -> None:
+        self.problem = f"{preview(value, 60)} {problem}"
+        super().__init__(f"{self.problem}: {advice}" if advice else self.problem)
 
 
 _BOOLEANS = dict.fromkeys(("true", "t", "yes", "y", "1"), True) | dict.fromkeys(("false", "f", "no", "n", "0"), False)
@@ -38,99 +51,165 @@ def _number_pattern(decimal: str, grouping: str) -> re.Pattern[str]:
 
 
 _NUMBERS = {".": _number_pattern(".", ","), ",": _number_pattern(",", ".")}
-_THOUSANDS_OR_NOT = re.compile(r"[.,]\d{3}\b")
-_DAYS = ("%Y %m %d", "%d %m %Y", "%m %d %Y", "%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y", "%Y %b %d")
-_CLOCKS = ("%H:%M", "%H:%M:%S", "%H:%M:%S.%f", "%I:%M%p", "%I:%M:%S%p")
+_ACCOUNTING_NEGATIVE = re.compile(r"\( *(.+?) *\)|(.+?) ?-")
+_THOUSANDS_OR_NOT = re.compile(r"[.,]\d{3}(?!\d)")
+_SURE_POINT = re.compile(r"\.(?!\d{3}(?!\d))|(?<![0-9])0\.|\d{4}\.")
+_BEYOND_MICROSECONDS = re.compile(r":\d\d[.,]\d{6}(\d*[1-9])")
+_NUMERIC_DATE = re.compile(r"\d\d?([-/. ]+)\d\d?([-/. ]+)(\d{4}|\d\d)(?:([ T]+)\d\d?:\d\d(:\d\d)?( ?[AaPp][Mm])?)?")
 
 
 class Cells:
-    """Converts by one file's conventions. `trusts_point`: without `decimal`, 1.234 is still not a thousand and more."""
+    """Converts the cells of one column, and notes the conventions that they show.
 
-    def __init__(self, decimal: str | None = None, date_format: str | None = None, trusts_point: bool = True) -> None:
-        self._decimal, self._date_format, self._trusts_point = decimal, date_format, trusts_point
+    With `trusts_point`, the number 1.234 is a little more than one even if `decimal` is not given.
+    """
+
+    def __init__(
+        self, kind: ColumnType, decimal: str | None = None, date_format: str | None = None, trusts_point: bool = True
+    ) -> None:
+        self.kind, self._decimal, self._date_format = kind, decimal, date_format
+        self._trusts_point = trusts_point and kind == "number"  # Among integers, 1.000 may well be a thousand.
+        self.conventions: dict[str, str] = {}
+        """The first cell that showed each decimal mark, or each order of day and month."""
+        self.column = None if kind == "date" else Column(kind)
+        """The type of the values so far. A `date` column has none until it has shown days or times."""
         parsers: dict[str, Callable[[str], Any]] = {
             "integer": self._integer,
             "number": self._number,
             "boolean": _boolean,
             "date": self._date,
+            "string": str,
         }
         # A column often repeats few values, dates and flags above all.
-        self._parsers = {kind: lru_cache(4096)(_or_null(parse)) for kind, parse in parsers.items()}
+        self._parse = lru_cache(4096)(_or_null(parsers[kind]))
 
-    def convert(self, value: Any, kind: ColumnType | None) -> Any:
+    def convert(self, value: Any) -> Any:
         """One cell, which may be text or a value from a spreadsheet, a Parquet file or a record."""
-        if kind is None or value is None or (kind == "date" and isinstance(value, date)):
-            return to_json(value)
-        if kind == "string":
+        if value is None:
+            return None
+        if self.kind == "string":
             return to_text(to_json(value)).strip() or None
         if type(value) is str:
-            return self._parsers[kind](value)
-        if kind in _JSON_ARRAYS and isinstance(value, int | float | Decimal) and not isinstance(value, bool):
-            return to_json(value) if kind == "number" else _whole(Decimal(str(to_json(value))), to_json(value))
-        return self._parsers[kind](to_text(to_json(value)))
+            return self._parse(value)
+        if self.kind == "date" and isinstance(value, date):
+            return self._iso(value)
+        if self.kind in _JSON_ARRAYS and type(value) in NUMBERS:
+            number = to_json(value)
+            return number if self.kind == "number" else _whole(as_decimal(number), number)
+        return self._parse(to_text(to_json(value)))
 
-    def convert_all(self, texts: Sequence[str], kind: ColumnType) -> Sequence[Any]:
+    def convert_all(self, texts: Sequence[str]) -> Sequence[Any]:
         """A column of text, converted as `convert` would but far faster. Raises `CellError` if any cell is bad."""
-        if kind == "string":
+        if self.kind == "string":
             stripped = list(map(str.strip, texts))
             return stripped if all(stripped) else [text or None for text in stripped]
-        if kind in _JSON_ARRAYS:
+        if self.kind in _JSON_ARRAYS:
             joined = "\n".join(texts if all(texts) else [text or "null" for text in texts])
             if self._is_json_but_for_commas(joined):
+                json = f"[{joined.replace(',', '.')}]".replace("\n", ",").encode()
                 with suppress(msgspec.DecodeError):
-                    numbers: list[Any] = _JSON_ARRAYS[kind].decode(f"[{joined.replace(',', '.')}]".replace("\n", ","))
+                    numbers: list[Any] = _JSON_ARRAYS[self.kind].decode(json)
                     if len(numbers) == len(texts):
-                        return numbers
-        return list(map(self._parsers[kind], texts))
+                        return EXACT_DECODER.decode(json) if may_have_long_numbers(json) else numbers
+        return list(map(self._parse, texts))
 
     def _is_json_but_for_commas(self, joined: str) -> bool:
-        """Whether every point or comma in these numbers is surely a decimal mark."""
+        """Whether every point or comma in these numbers is surely a decimal mark, and one that is noted already."""
         if self._decimal:
             return (",", ".")[self._decimal == ","] not in joined
+        seen = self.conventions
+        if "," in joined and COMMA not in seen:
+            return False
+        if "." in joined and POINT not in seen and (TRUSTED_POINT not in seen or _SURE_POINT.search(joined)):
+            return False
         in_doubt = "," in joined or not self._trusts_point
         return not (in_doubt and _THOUSANDS_OR_NOT.search(joined))
 
     def _spelling(self, text: str) -> str:
         """The number as Python spells it."""
+        if len(text) > MAX_DIGITS:
+            raise CellError(text, "is too long for a number")
         plain = text.replace("\u2212", "-")
-        found = [match for mark in self._decimal or ".," if (match := _NUMBERS[mark].fullmatch(plain))]
-        readings = list(dict.fromkeys(map(_respelled, found)))
-        if not readings or len(text) > 4000:
+        if negative := _ACCOUNTING_NEGATIVE.fullmatch(plain):
+            plain = f"-{negative[1] or negative[2]}"
+        found = {
+            mark: _respelled(match) for mark in self._decimal or ".," if (match := _NUMBERS[mark].fullmatch(plain))
+        }
+        readings = list(dict.fromkeys(found.values()))
+        if not readings:
             raise CellError(text, "is not a number" + (f" with decimal {self._decimal!r}" if self._decimal else ""))
-        if len(readings) > 1 and not (self._trusts_point and "." in text):
-            raise CellError(text, f'may be {" or ".join(readings)}: give decimal, as "." or ","')
+        if len(readings) > 1:
+            if not (self._trusts_point and "." in text):
+                raise CellError(text, f"may be {' or '.join(readings)}", 'give decimal, as "." or ","')
+            self.conventions.setdefault(TRUSTED_POINT, text)
+        elif len(found) == 1 and not self._decimal:
+            self.conventions.setdefault(POINT if "." in found else COMMA, text)
         return readings[0]
 
-    def _number(self, text: str) -> int | float:
+    def _number(self, text: str) -> Number:
         spelling = self._spelling(text)
-        if spelling.lstrip("+-").isdigit():
-            return int(spelling)
-        if not math.isfinite(number := float(spelling)):
-            raise CellError(text, "is too large a number")
-        return number
+        try:
+            return exact_number(spelling)
+        except ValueError:
+            raise CellError(text, "is too large a number") from None
 
     def _integer(self, text: str) -> int:
-        return _whole(Decimal(self._spelling(text)), text)
+        return _whole(as_decimal(self._number(text)), text)
 
     def _date(self, text: str) -> str:
         if form := self._date_format:
             with suppress(ValueError):
-                moment = datetime.strptime(text, form)
-                return (moment if re.search("%[HIMSXc]", form) else moment.date()).isoformat()
+                return self._iso(dates.read_formatted(text, form))
         # ISO 8601 is understood beside any format that it cannot be mistaken for.
         if not (form and form.startswith("%Y")):
             with suppress(ValueError):
-                return (date if len(text) <= len("2026-01-31") else datetime).fromisoformat(text).isoformat()
+                further = _BEYOND_MICROSECONDS.search(text)
+                return self._iso(dates.read_iso(text), further[1] if further else "")
         if form:
             raise CellError(text, f"does not match the date_format {form}")
-        day, clock = re.fullmatch(r"(?s)(.*?)(?:[ T](\d\d?:\d\d.*))?", text).groups()  # type: ignore[union-attr]
-        days = sorted({moment.date() for moment in _readings(re.sub(r"[-/.,\s]+", " ", day), _DAYS)})
-        clocks = [moment.time() for moment in _readings(clock.replace(" ", ""), _CLOCKS)] if clock else [time()]
-        if len(days) > 1:
-            raise CellError(text, f"may be {days[0]} or {days[1]}: give date_format, such as %d/%m/%Y")
-        if not (days and clocks):
-            raise CellError(text, "is not a date in a known form: give date_format, such as %d/%m/%y")
-        return (datetime.combine(days[0], clocks[0]) if clock else days[0]).isoformat()
+        readings = dates.readings(text)
+        moments = sorted(set(readings.values()))
+        if len(moments) > 1:
+            raise CellError(text, f"may be {moments[0].isoformat()} or {moments[1].isoformat()}", _date_advice(text))
+        if not moments:
+            raise CellError(text, "is not a date in a known form", _date_advice(text))
+        if len(readings) == 1:
+            self.conventions.setdefault(next(iter(readings)), text)
+        return self._iso(moments[0])
+
+    def _iso(self, moment: date, further_digits: str = "") -> str:
+        """Python's times end at microseconds, so the digits beyond those are put into the text."""
+        text, column = moment.isoformat(), _DAY
+        if isinstance(moment, datetime):
+            column = Column("timestamptz" if moment.tzinfo else "timestamp", 9 if further_digits else None)
+            if further_digits:
+                text = with_further_digits(moment, further_digits)
+        if column != self.column:
+            self.column = common_type(self.column or column, column)
+        return text
+
+
+_DAY = Column("date")
+
+
+def with_further_digits(moment: Any, digits: str) -> str:
+    """A time or timestamp in ISO 8601, with these digits after its microseconds."""
+    text: str = moment.isoformat(timespec="microseconds")
+    end = text.index(".") + len(".000000")
+    return text[:end] + digits.ljust(3, "0") + text[end:]
+
+
+def _date_advice(text: str) -> str:
+    if re.fullmatch(r"\d{5}(?:[.,]\d+)?", text):
+        return "it looks like a spreadsheet's serial number, so format the column as dates there and save it again"
+    if re.fullmatch(r"\d{9,10}(?:\.\d+)?", text):
+        return "if it counts the seconds since 1970, give date_format as %s"
+    if not (found := _NUMERIC_DATE.fullmatch(text)):
+        return "give date_format, in the notation of strftime"
+    first, second, year, gap, seconds, noon = found.groups("")
+    clock = gap and f"{gap}{'%I' if noon else '%H'}:%M{seconds and ':%S'}{noon and noon[:-2] + '%p'}"
+    rest = f"{second}{'%Y' if len(year) == 4 else '%y'}{clock}"
+    return f'give date_format, as "%d{first}%m{rest}" or "%m{first}%d{rest}"'
 
 
 def _or_null(parse: Callable[[str], Any]) -> Callable[[str], Any]:
@@ -152,11 +231,3 @@ def _boolean(text: str) -> bool:
     if (value := _BOOLEANS.get(text.lower())) is None:
         raise CellError(text, "is not true or false")
     return value
-
-
-def _readings(text: str, forms: Sequence[str]) -> list[datetime]:
-    found = []
-    for form in forms:
-        with suppress(ValueError):
-            found.append(datetime.strptime(text, form))
-    return found

@@ -13,6 +13,8 @@ SUFFIXES = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd"}
 
 _ZSTD_FEED = 256
 """The decompressor's output cannot be capped, and this much input makes at most 8 MB."""
+_ZSTD_WINDOW = 2**31
+"""That of `zstd --long=31`, which is the longest. A file takes only as much memory as its own window."""
 
 
 def compression_of(path: str) -> str | None:
@@ -55,7 +57,7 @@ def _unzstd(stream: BinaryIO, size: int) -> Iterator[bytes]:
     # The library's own stream reader takes a frame that is cut off for a whole one.
     import zstandard
 
-    decompressor, frame, output = zstandard.ZstdDecompressor(), None, bytearray()
+    decompressor, frame, output = zstandard.ZstdDecompressor(max_window_size=_ZSTD_WINDOW), None, bytearray()
     while data := stream.read(_ZSTD_FEED):
         while data:
             frame = frame or decompressor.decompressobj()

@@ -9,15 +9,19 @@ from airflow_batch.formats.files import FileError
 from airflow_batch.formats.headers import MAX_COLUMNS
 from airflow_batch.formats.text import max_record_size, too_large
 
+UNCLOSED_ADVICE = "The file may be cut off. If its quotes are plain text, set quoting to false."
 _TAIL = 2048
 
 
 class Dialect:
-    """`spaced`: spaces after a delimiter belong to it. The patterns see quotes just as the `csv` module does."""
+    """With `spaced`, spaces after a delimiter belong to it. Without `quoting`, a quote is plain text.
 
-    def __init__(self, delimiter: str, spaced: bool = False) -> None:
-        self.delimiter, self.spaced = delimiter, spaced
-        mark, opening = re.escape(delimiter), ' *+"' if spaced else '"'
+    The patterns see quotes just as the `csv` module does.
+    """
+
+    def __init__(self, delimiter: str, spaced: bool = False, quoting: bool = True) -> None:
+        self.delimiter, self.spaced, self.quoting = delimiter, spaced, quoting
+        mark, opening = re.escape(delimiter), (' *+"' if spaced else '"') if quoting else "(?!)"
         plain = rf"[^{mark}\r\n]*+"
         cell = rf'(?:{opening}[^"]*+(?:""[^"]*+)*+"|(?!{opening})){plain}'
         rest = rf"(?:{mark}{cell})*+(?:\r\n?+|\n)"
@@ -30,13 +34,15 @@ class Dialect:
 
     def end_after_landmark(self, text: str, start: int = 0) -> int | None:
         """Where the last whole row ends, if the text from `start` tells that without knowing what came before."""
+        if not self.quoting:
+            return text.rfind("\n") + 1 or None
         landmark = self._landmark.search(text, start)
         found = landmark and self._rest_and_rows.match(text, landmark.end())
         return found.end() if found else None
 
     def end_of_rows(self, text: str) -> int:
         """Where the last whole row ends, in whole lines that start with a row."""
-        if (last_quote := text.rfind('"')) < 0:
+        if not self.quoting or (last_quote := text.rfind('"')) < 0:
             return len(text)
         end = self.end_after_landmark(text, max(last_quote - _TAIL, 0))
         return end or self._rows.match(text).end()  # type: ignore[union-attr]
@@ -59,7 +65,7 @@ class Dialect:
         if end := self.end_of_rows(text := "".join(held)):
             yield text[:end]
         if end < size:
-            raise FileError(f"{place()}: a quote in this row is never closed. The file may be cut off.")
+            raise FileError(f"{place()}: a quote in this row is never closed. {UNCLOSED_ADVICE}")
 
     def row_texts(self, text: str) -> Iterator[str]:
         """Each of the whole rows that a text starts with, with its line end."""
@@ -77,11 +83,13 @@ class Dialect:
         """The cells of whole rows. If `strict`, raises `csv.Error` for text after a closing quote."""
         csv.field_size_limit(max(csv.field_size_limit(), 2 * max_record_size()))
         lines = io.StringIO(text, newline="")
-        return list(csv.reader(lines, delimiter=self.delimiter, skipinitialspace=self.spaced, strict=strict))
+        quote = '"' if self.quoting else None
+        rows = csv.reader(lines, delimiter=self.delimiter, quotechar=quote, skipinitialspace=self.spaced, strict=strict)
+        return list(rows)
 
     def plain_columns(self, text: str, width: int) -> list[list[str]] | None:
         """The columns, without making a list for each row, if nothing is quoted and each row has `width` cells."""
-        if '"' in text:
+        if self.quoting and '"' in text:
             return None
         if "\r" in text:
             text = text.replace("\r\n", "\n").replace("\r", "\n")

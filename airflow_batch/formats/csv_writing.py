@@ -1,53 +1,116 @@
 """Writes CSV and TSV, in which text stays text when a spreadsheet opens it."""
 
-import csv
-import io
 import logging
 import re
+from collections.abc import Sequence
 from typing import Any, BinaryIO
 
+from msgspec.structs import astuple
+
 from airflow_batch.formats.options import WriteOptions
-from airflow_batch.formats.records import column_blocks, columns_of
-from airflow_batch.values import encode, to_text
+from airflow_batch.formats.records import column_blocks, columns_in, rows_in, write_in_one_pass
+from airflow_batch.formats.records import settled_table as settled
+from airflow_batch.lists.stored import StoredList
+from airflow_batch.values import NUMBERS, decode, encode, encode_lines, to_text
+
+__all__ = ["settled", "write"]
 
 log = logging.getLogger(__name__)
 
 # A sign before nothing but digits and their punctuation makes a number or a phone number.
 _FORMULA = re.compile(r"[=@\t\r]|[-+](?![\d ().,/-]*\Z|[\d.]+[eE][-+]?\d+\Z)")
 _MAY_HOLD_A_FORMULA = re.compile(r"\n[-+=@\t\r]")
+_NOT_TEXT = {*NUMBERS, bool, type(None)}
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b",[]{\\\n"))
 
 
 def write(data: Any, stream: BinaryIO, options: WriteOptions) -> int:
-    columns = columns_of(data, options)
-    count = escaped = 0
+    return write_in_one_pass(data, stream, options, settled, _write)
 
-    def as_cells(values: list[Any]) -> list[str]:
-        nonlocal escaped
-        kinds = set(map(type, values))
-        if kinds <= {int, float, bool, type(None)}:
-            return encode(values)[1:-1].replace(b"null", b"").decode().split(",")
-        if kinds != {str}:
-            values = ["" if value is None else to_text(value) for value in values]
-        if options.escape_formulas and _MAY_HOLD_A_FORMULA.search("\n".join(["", *values])):
-            escaped += sum(1 for value in values if _FORMULA.match(value))
-            return [f"'{value}" if _FORMULA.match(value) else value for value in values]
-        return values
 
-    separator = "\t" if options.format == "tsv" else ","
-    if columns:
-        stream.write(_rows([[name] for name in as_cells(list(columns))], separator))
-    for block in column_blocks(data, columns):
-        stream.write(_rows(list(map(as_cells, block)), separator))
-        count += len(block[0])
-    if escaped:
-        log.info("Cells that a spreadsheet would run as formulas, and that got a leading ': %s", f"{escaped:,}")
+def _write(data: Any, stream: BinaryIO, options: WriteOptions) -> int:
+    if not (columns := options.columns):
+        return 0
+    names, speller, count = tuple(columns), _Speller(options), 0
+    stream.write(speller.rows([[name] for name in names]))
+    if isinstance(data, StoredList) and not any(columns.values()):
+        for lines in data.lines():
+            if rows := rows_in(lines, names, options.has_every_key, as_text=True):
+                stream.write(speller.rows_from_json(list(map(astuple, rows))))
+            else:
+                stream.write(speller.rows(columns_in(lines, names, options.has_every_key, count)))
+            count += len(rows) if rows else lines.count(b"\n")
+    else:
+        for block in column_blocks(data, columns, options.has_every_key):
+            stream.write(speller.rows(block))
+            count += len(block[0])
+    if speller.escaped:
+        log.info("Cells that a spreadsheet would run as formulas, and that got a leading ': %s", f"{speller.escaped:,}")
     return count
 
 
-def _rows(columns: list[list[str]], separator: str) -> bytes:
-    rows, cells = zip(*columns, strict=True), "".join(map("".join, columns))
-    # Joining is several times faster than the library, and right if nothing needs quotes, as a lone empty cell does.
-    if len(columns) > 1 and not any(special in cells for special in (separator, '"', "\r", "\n")):
-        return "\r\n".join([*map(separator.join, rows), ""]).encode()
-    csv.writer(buffer := io.StringIO(), delimiter=separator).writerows(rows)
-    return buffer.getvalue().encode()
+class _Speller:
+    """Spells rows a column at a time, which is several times faster than the `csv` module."""
+
+    def __init__(self, options: WriteOptions) -> None:
+        self._separator = "\t" if options.format == "tsv" else ","
+        self._specials = (self._separator, '"', "\r", "\n")
+        self._needs_quotes = re.compile(f"[{''.join(self._specials)}]").search
+        self._escapes_formulas = options.escape_formulas
+        self.escaped = 0
+
+    def rows(self, columns: Sequence[list[Any]]) -> bytes:
+        return self._joined(list(map(self._cells, columns)))
+
+    def rows_from_json(self, rows: list[tuple[Any, ...]]) -> bytes:
+        """Rows from the JSON of each value. A column of numbers is written as they are spelt there."""
+        arrays = encode_lines(rows)
+        if self._are_plain(arrays, len(rows[0]), len(rows)):
+            # A row such as [1,"a",null] then only has to lose its brackets, its quotes and its null.
+            if b"null" in arrays:
+                arrays = arrays.replace(b"[null", b"[").replace(b",null", b",")
+            if b"[" + b"," * (len(rows[0]) - 1) + b"]" not in (bare := arrays.translate(None, b'"')):
+                separators = bytes.maketrans(b",]", f"{self._separator}\r".encode())
+                return bare.translate(separators, b"[")
+        columns = []
+        for json in map(encode, zip(*rows, strict=True)):
+            is_nested_or_text = b'"' in json or b"{" in json or json.rfind(b"[") > 0
+            columns.append(self._cells(decode(json)) if is_nested_or_text else _unquoted_cells(json))
+        return self._joined(columns)
+
+    def _are_plain(self, arrays: bytes, width: int, count: int) -> bool:
+        """Whether no value is nested, or has an escape, a comma or a bracket, or may be a formula."""
+        if arrays.translate(None, _NOT_STRUCTURE) != (b"[" + b"," * (width - 1) + b"]\n") * count:
+            return False
+        return not (self._escapes_formulas and _may_hold_a_formula(arrays))
+
+    def _cells(self, values: list[Any]) -> list[str]:
+        kinds = set(map(type, values))
+        if kinds <= _NOT_TEXT:
+            return _unquoted_cells(encode(values))
+        if kinds != {str}:
+            values = ["" if value is None else to_text(value) for value in values]
+        if self._escapes_formulas and _MAY_HOLD_A_FORMULA.search("\n".join(["", *values])):
+            self.escaped += sum(1 for value in values if _FORMULA.match(value))
+            values = [f"'{value}" if _FORMULA.match(value) else value for value in values]
+        if any(map("".join(values).__contains__, self._specials)):
+            needs_quotes = self._needs_quotes
+            return ['"' + value.replace('"', '""') + '"' if needs_quotes(value) else value for value in values]
+        return values
+
+    def _joined(self, columns: list[list[str]]) -> bytes:
+        rows = list(map(self._separator.join, zip(*columns, strict=True)))
+        # The quotes tell a record of nulls from the empty rows that spreadsheets leave, which readers skip.
+        if (empty := self._separator * (len(columns) - 1)) in rows:
+            rows = [f'""{row}' if row == empty else row for row in rows]
+        return "\r\n".join([*rows, ""]).encode()
+
+
+def _may_hold_a_formula(json: bytes) -> bool:
+    # The search for one byte is far quicker than that for a pair that starts with a quote.
+    return any(sign in json and b'"' + sign in json for sign in (b"=", b"@", b"+", b"-"))
+
+
+def _unquoted_cells(json_array: bytes) -> list[str]:
+    """The cells of numbers, booleans and nulls."""
+    return json_array[1:-1].replace(b"null", b"").decode().split(",")

@@ -1,4 +1,4 @@
-"""CSV and TSV."""
+"""Reads CSV and TSV."""
 
 import csv
 from collections.abc import Iterator, Sequence
@@ -6,21 +6,18 @@ from contextlib import suppress
 from functools import cache
 from itertools import accumulate
 
+from airflow_batch.columns import Column
 from airflow_batch.errors import BatchError, plural
 from airflow_batch.formats import text as text_file
-from airflow_batch.formats.cells import Cells
 from airflow_batch.formats.chunk import Chunk
 from airflow_batch.formats.csv_dialect import Dialect
-from airflow_batch.formats.csv_layout import Layout, decoded, detect_layout
-from airflow_batch.formats.csv_writing import write
+from airflow_batch.formats.csv_layout import Layout, detect_layout, dialect_of
 from airflow_batch.formats.files import File, FileError
 from airflow_batch.formats.headers import MAX_COLUMNS, is_blank
 from airflow_batch.formats.options import Part, ReadOptions
 from airflow_batch.formats.table import Problems, Table
-from airflow_batch.formats.text import Lines, count_lines, even_cuts, spans
+from airflow_batch.formats.text import Lines, count_lines, decoded, even_cuts, spans
 from airflow_batch.settings import MB
-
-__all__ = ["plan", "read", "write"]
 
 _CHUNK_CELLS = 50_000
 _MISQUOTED: list[str] = []
@@ -33,7 +30,7 @@ def plan(file: File, options: ReadOptions) -> list[tuple[int, Part]]:
     layout = detect_layout(file, options)
     # The header stays in the first piece, whatever bytes its characters take.
     targets = [target for target in targets if target > 4 * (layout["header_end"] + 1)]
-    cuts = _row_starts(file, Dialect(layout["delimiter"], layout["spaced"]), targets)
+    cuts = _row_starts(file, dialect_of(layout), targets)
     return [(size, {"span": span, "layout": layout}) for size, span in spans(file, cuts)]
 
 
@@ -66,16 +63,20 @@ def _scan(file: File, dialect: Dialect, position: int, target: int) -> int:
 
 def read(file: File, options: ReadOptions, part: Part) -> Iterator[Chunk]:
     layout, span = part.get("layout") or detect_layout(file, options), part.get("span", {})
-    return _Reader(Lines(file, options.encoding, **span), layout, options).chunks(has_header=not span.get("start"))
+    reader = _Reader(Lines(file, options.encoding, **span), layout, options)
+    yield from reader.chunks(has_header=not span.get("start"))
+    yield reader.table.summary(Column("string"), is_whole_file=not span)
 
 
 class _Reader:
     def __init__(self, lines: Lines, layout: Layout, options: ReadOptions) -> None:
         self._lines, self._header_end, self._width = lines, layout["header_end"], len(layout["names"])
-        self._dialect = Dialect(layout["delimiter"], layout["spaced"])
+        self._dialect = dialect_of(layout)
+        self._namer = "columns names" if options.header is False else "the header has"
+        # Spreadsheets save their empty rows without quotes. One with its first cell quoted is a record of nulls.
+        self._null_record = '""' + layout["delimiter"] * (self._width - 1)
         # Where cells are divided by semicolons, that is often because the comma is the decimal mark.
-        cells = Cells(options.decimal, options.date_format, trusts_point=layout["delimiter"] != ";")
-        self._table = Table(lines.file.path, layout["names"], options.columns, cells)
+        self.table = Table(lines.file.path, layout["names"], options, trusts_point=layout["delimiter"] != ";")
         self._passed = 0
         """The lines before the rows in hand. More may have been read, if a row is unfinished."""
 
@@ -92,14 +93,21 @@ class _Reader:
 
     def _chunks_of(self, text: str) -> Iterator[Chunk]:
         @cache
-        def places() -> list[tuple[str, int]]:
+        def originals() -> list[tuple[str, int]]:
+            """Each row's text, and how many lines of the piece come before it."""
             texts = list(self._dialect.row_texts(text))
-            numbers = accumulate(map(_line_count, texts), initial=self._lines.number(self._passed))
+            numbers = accumulate(map(_line_count, texts), initial=self._passed)
             return [(row.rstrip("\r\n"), number) for row, number in zip(texts, numbers, strict=False)]
 
+        def place(index: int) -> tuple[str, int]:
+            row, passed = originals()[index]
+            return row, self._lines.number(passed)
+
         def chunk(columns: Sequence[Sequence[str]], problems: Problems, start: int) -> Chunk:
-            self._table.screen(columns, problems)
-            return self._table.chunk(columns, problems, lambda index: places()[start + index], is_text=True)
+            self.table.screen(columns, problems)
+            if problems and self._null_record in text:
+                problems = {at: why for at, why in problems.items() if originals()[start + at][0] != self._null_record}
+            return self.table.chunk(columns, problems, lambda index: place(start + index), is_text=True)
 
         if columns := self._dialect.plain_columns(text, self._width):
             yield chunk(columns, {}, 0)
@@ -107,7 +115,7 @@ class _Reader:
         rows = _rows(text, self._dialect)
         step = _CHUNK_CELLS // self._width + 1  # Short rows are filled up, which must not take much memory.
         for start in range(0, len(rows), step):
-            filled, problems = _of_one_width(rows[start : start + step], self._width)
+            filled, problems = _of_one_width(rows[start : start + step], self._width, self._namer)
             yield chunk(list(zip(*filled, strict=True)), problems, start)
 
 
@@ -128,7 +136,7 @@ def _rows(text: str, dialect: Dialect) -> list[list[str]]:
     return rows
 
 
-def _of_one_width(rows: list[list[str]], width: int) -> tuple[list[list[str]], Problems]:
+def _of_one_width(rows: list[list[str]], width: int, namer: str) -> tuple[list[list[str]], Problems]:
     problems: Problems = {}
     if set(map(len, rows)) != {width}:
         for index, row in enumerate(rows):
@@ -136,7 +144,7 @@ def _of_one_width(rows: list[list[str]], width: int) -> tuple[list[list[str]], P
                 problems[index] = 'A quoted cell goes on after its closing quote. A quote within it is written "".'
             elif len(row) != width:
                 count = len(row) if len(row) <= MAX_COLUMNS else f"more than {MAX_COLUMNS:,}"
-                problem = f"The row has {count} {plural('cell', len(row))}, but the header has {width}."
+                problem = f"The row has {count} {plural('cell', len(row))}, but {namer} {width}."
                 problems[index] = None if count == len(row) and is_blank(row) else problem
         rows = [[""] * width if index in problems else row for index, row in enumerate(rows)]
     return rows, problems

@@ -1,11 +1,13 @@
 """Finds the header of a table among its first rows, and names the columns."""
 
+import re
 from collections import Counter
 from collections.abc import Collection, Sequence
 from unicodedata import normalize
 
 from airflow_batch.errors import LimitError, did_you_mean, plural
 from airflow_batch.formats.files import FileError
+from airflow_batch.formats.options import ReadOptions
 from airflow_batch.values import preview
 
 SAMPLE_ROWS = 100
@@ -15,6 +17,10 @@ MAX_COLUMNS = 16_384
 Rows = Sequence[Sequence[str]]
 Names = list[str | None]
 """Each column's key in a record. None: a column that has neither a name nor values."""
+
+_AMOUNT = re.compile(r"[-+(\u2212]?[$\u20ac\u00a3]?\d[\d.,' ]*[-)]?")
+_DAY = re.compile(r"\d{1,4}([-/.])\d\d?\1\d{1,4}(?:[ T]\d\d?:\d\d.*)?")
+_NO_HEADER = "If the file has no header, set header to false and name its columns, in order, in columns."
 
 
 def is_blank(row: Sequence[str]) -> bool:
@@ -31,19 +37,32 @@ def best_header(rows: Rows, declared: Collection[str]) -> tuple[int, list[str]]:
     return min(enumerate(map(lacking, rows)), key=lambda found: len(found[1]), default=(0, list(declared)))
 
 
-def find_header(rows: Rows, declared: Collection[str], path: str) -> tuple[int, Names]:
-    """The header's index among rows that are not blank, and the names of the columns."""
-    index, missing = best_header(rows, declared)
+def find_header(rows: Rows, options: ReadOptions, path: str) -> tuple[int, Names]:
+    """How many of these rows, which are not blank, come before the records, and the names of the columns."""
+    if options.header is False:
+        return 0, list(options.required)
+    index, missing = best_header(rows, options.required)
     if missing and not rows:
-        raise FileError(f"{path} is empty, so it lacks the declared columns {', '.join(missing)}.")
+        raise FileError(f"{path} is empty, so it has no header with the declared columns {', '.join(missing)}.")
+    if not rows:
+        return 0, []
+    header, body = [cell.strip() for cell in rows[index]], rows[index + 1 :]
+    if len(header) > MAX_COLUMNS:
+        raise LimitError(f"{path} has more than {MAX_COLUMNS:,} columns, which is the limit.")
+    is_suspect = options.header is None and _holds_values(header, body)
     if missing:
-        header = [cell.strip() for cell in rows[index]]
         hint = did_you_mean(missing[0], header)
+        hint = hint if hint.endswith("?") else _NO_HEADER if is_suspect else ""
         raise FileError(
             f"{path} lacks the declared {plural('column', len(missing))} {', '.join(map(repr, missing))}. "
-            f"Its header seems to be {preview(header, 300)}. {hint if hint.endswith('?') else ''}".strip()
+            f"Its header seems to be {preview(header, 300)}. {hint}".strip()
         )
-    return index, _names(rows[index], rows[index + 1 :], declared, path) if rows else []
+    if is_suspect and not options.required:
+        raise FileError(
+            f"{path}: the first row, {preview(header)}, holds amounts or dates, so it may be a record and no header. "
+            f"{_NO_HEADER} If that row is its header, set header to true."
+        )
+    return index + 1, _names(header, body, options.columns or (), path)
 
 
 def title_error(path: str, row: Sequence[str]) -> FileError:
@@ -53,9 +72,21 @@ def title_error(path: str, row: Sequence[str]) -> FileError:
     )
 
 
+def _holds_values(header: Sequence[str], body: Rows) -> bool:
+    """Whether a first row seems to be a record. Years, a run of 1, 2, 3, and a series of days also name columns."""
+    cells = [cell.strip() for cell in header]
+    days = [index for index, cell in enumerate(cells) if _DAY.fullmatch(cell)]
+    if any(_DAY.fullmatch(row[index].strip()) for row in body[:5] for index in days if index < len(row)):
+        return True
+    amounts = [cell for cell in cells if _AMOUNT.fullmatch(cell) and not _DAY.fullmatch(cell)]
+    if all(re.fullmatch(r"(?:19|20)\d\d", cell) for cell in amounts):
+        return False
+    start = 0 if amounts[0] == "0" else 1
+    is_run = len(amounts) > 1 and amounts == list(map(str, range(start, start + len(amounts))))
+    return not (is_run and (start == 0 or len(amounts) < len(cells)))
+
+
 def _names(header: Sequence[str], body: Rows, declared: Collection[str], path: str) -> Names:
-    if len(header) > MAX_COLUMNS:
-        raise LimitError(f"{path} has more than {MAX_COLUMNS:,} columns, which is the limit.")
     spellings = {_folded(name): name for name in declared}
     names: Names = [
         cell.strip() if cell.strip() in declared else spellings.get(_folded(cell), cell.strip() or None)

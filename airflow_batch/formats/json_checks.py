@@ -11,7 +11,7 @@ from airflow_batch.formats.text import NOT_UTF8
 from airflow_batch.values import MAX_NESTING, TOO_DEEP, decode_lines
 
 TRAILING = "trailing characters"
-_TOO_LARGE = "holds a number that is too large"
+_TOO_LARGE = "holds a number that is too large or too long"
 
 
 def _all_but(kept: bytes) -> bytes:
@@ -21,7 +21,7 @@ def _all_but(kept: bytes) -> bytes:
 _SQUARE = bytes.maketrans(b"{}", b"[]")
 _NOT_OPENING, _NOT_STRUCTURE = _all_but(b"[{\n"), _all_but(b'[]{}"')
 _ZEROS = bytes.maketrans(b"123456789+E", b"0000000000e")
-_LONG_EXPONENT = re.compile(rb"e000++[\s,\]}]")
+_LONG_EXPONENT = re.compile(rb"e-?000++[\s,\]}]")
 
 
 def outline(lines: bytes) -> bytes:

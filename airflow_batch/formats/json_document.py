@@ -13,7 +13,7 @@ from airflow_batch.formats.files import File, FileError
 from airflow_batch.formats.json_checks import hidden_flaw, outline
 from airflow_batch.formats.json_scanner import Scanner
 from airflow_batch.formats.options import Part, ReadOptions, WriteOptions
-from airflow_batch.formats.records import lines_of
+from airflow_batch.formats.records import lines_of, settled_json
 from airflow_batch.lists.streaming import json_pieces
 from airflow_batch.values import MAX_NESTING, LazyList, encode_lines
 
@@ -126,6 +126,9 @@ def _chunk(scanner: Scanner, run: bytes) -> Chunk:
     return Chunk(len(items), lines=lines)
 
 
+settled = settled_json
+
+
 def write(data: Any, stream: BinaryIO, options: WriteOptions) -> int:
     if not (isinstance(data, LazyList) or options.columns):
         for piece in chain(json_pieces(data), [b"\n"]):
@@ -134,7 +137,7 @@ def write(data: Any, stream: BinaryIO, options: WriteOptions) -> int:
     # The same text as above, but counted on the way: the length of a lazy list may cost a pass of its own.
     count = 0
     stream.write(b"[")
-    for lines in filter(None, lines_of(data, options)):
+    for lines in lines_of(data, options):
         stream.write((b"," if count else b"") + lines[:-1].replace(b"\n", b","))
         count += lines.count(b"\n")
     stream.write(b"]\n")

@@ -11,7 +11,7 @@ from airflow_batch.formats.chunk import Chunk, Malformed
 from airflow_batch.formats.files import File, FileError
 from airflow_batch.formats.json_checks import hidden_flaw, outline, syntax_flaw
 from airflow_batch.formats.options import Part, ReadOptions, WriteOptions
-from airflow_batch.formats.records import lines_of
+from airflow_batch.formats.records import lines_of, settled_json
 from airflow_batch.formats.text import Lines, even_cuts, spans
 from airflow_batch.lists.stored import StoredList
 from airflow_batch.settings import MB
@@ -93,6 +93,9 @@ def _line_by_line(block: bytes, lines: Lines) -> Chunk:
         if ahead in flaws
     ]
     return Chunk(len(rows) - len(flaws), lines=good, malformed=malformed)
+
+
+settled = settled_json
 
 
 def write(data: Any, stream: BinaryIO, options: WriteOptions) -> int:

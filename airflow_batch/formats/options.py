@@ -1,10 +1,12 @@
 """What a stage says about how its files are to be read or written."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
 FormatName = Literal["json", "jsonl", "csv", "tsv", "parquet", "xlsx"]
+"""The formats that can be both read and written."""
+ReadFormatName = Literal[FormatName, "lines", "xml"]
 ColumnType = Literal["string", "integer", "number", "boolean", "date"]
 
 Part = dict[str, Any]
@@ -13,14 +15,25 @@ Part = dict[str, Any]
 
 @dataclass(frozen=True)
 class ReadOptions:
-    format: FormatName | None = None
+    format: ReadFormatName | None = None
     encoding: str = "utf-8"
     pointer: str | None = None
+    lists: Collection[str] | None = None
     columns: Mapping[str, ColumnType] | None = None
+    header: bool | None = None
+    null_values: Collection[str] | None = None
     delimiter: str | None = None
+    quoting: bool | None = None
     decimal: str | None = None
     date_format: str | None = None
     sheet: str | None = None
+    supplied: Collection[str] = ()
+    """The columns that come from the file's path, and that the file itself therefore need not have."""
+
+    @property
+    def required(self) -> list[str]:
+        """The declared columns that the file must have."""
+        return [name for name in self.columns or () if name not in self.supplied]
 
 
 @dataclass(frozen=True)
@@ -28,3 +41,9 @@ class WriteOptions:
     format: FormatName
     columns: Mapping[str, ColumnType | None] | None = None
     escape_formulas: bool = True
+    is_settled: bool = False
+    """The columns have been found in the data, or checked against it, so a writer need not do that."""
+    has_every_key: bool = False
+    """The columns are not the user's selection. A record with another key does not fit them."""
+    schema: Any = None
+    """What a format has settled beyond the columns' names, such as their types in Parquet."""

@@ -1,34 +1,53 @@
-"""Parquet, a row group at a time."""
+"""Reads Parquet, a row group at a time."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from datetime import date, datetime
-from itertools import chain, repeat
+from dataclasses import replace
+from itertools import repeat
 from typing import Any, BinaryIO
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from airflow_batch.formats import text
-from airflow_batch.formats.cells import Cells
+from airflow_batch.formats.arrow_json import encoded, json_lines, json_texts, nanosecond_converter, python_values
+from airflow_batch.formats.arrow_types import column_of
 from airflow_batch.formats.chunk import Chunk
 from airflow_batch.formats.files import File, FileError
 from airflow_batch.formats.headers import find_header
-from airflow_batch.formats.options import Part, ReadOptions, WriteOptions
-from airflow_batch.formats.records import UnwritableError, column_blocks, columns_of
+from airflow_batch.formats.options import Part, ReadOptions
 from airflow_batch.formats.table import Problems, Table
 from airflow_batch.settings import MB
-from airflow_batch.values import decode, encode, kind_of
 
-_BATCH_ROWS = 1024
-_ROW_GROUP_SIZE = 16 * MB
+_BATCH_ROWS, _BATCH_BLOCKS = 4096, 8
+_CHUNK_SIZE = MB
+_UNREADABLE = (ValueError, OverflowError, KeyError)
+_ALREADY = {
+    "integer": ("integer",),
+    "number": ("integer", "decimal", "number"),
+    "boolean": ("boolean",),
+    "date": ("date", "timestamp", "timestamptz"),
+}
+"""For each declared type, the stored types whose values are of that type already."""
+
+
+def _open(stream: BinaryIO, int96_unit: str, metadata: Any = None) -> Any:
+    return pq.ParquetFile(
+        stream,
+        metadata=metadata,
+        buffer_size=MB,
+        pre_buffer=False,
+        coerce_int96_timestamp_unit=int96_unit,
+        arrow_extensions_enabled=True,
+    )
 
 
 @contextmanager
-def _opened(file: File) -> Iterator[Any]:
+def _opened(file: File) -> Iterator[tuple[BinaryIO, Any]]:
     with file.open(read_ahead=MB) as stream:
         try:
-            yield pq.ParquetFile(stream, buffer_size=MB, pre_buffer=False)
+            yield stream, _open(stream, "us")
         except MemoryError:
             raise text.too_large(file.path) from None
         except (pa.ArrowException, OSError) as error:
@@ -40,7 +59,7 @@ def _opened(file: File) -> Iterator[Any]:
 def plan(file: File, options: ReadOptions) -> list[tuple[int, Part]]:
     if file.size < text.PIECE_SIZE // 8:  # Even well compressed, it is one piece, so it need not be opened here.
         return [(file.size, {})]
-    with _opened(file) as parquet:
+    with _opened(file) as (_, parquet):
         sizes = [parquet.metadata.row_group(index).total_byte_size for index in range(parquet.num_row_groups)]
     pieces: list[tuple[int, Part]] = []
     start, size, enough = 0, 0, text.piece_size(sum(sizes))
@@ -53,11 +72,8 @@ def plan(file: File, options: ReadOptions) -> list[tuple[int, Part]]:
 
 
 def read(file: File, options: ReadOptions, part: Part) -> Iterator[Chunk]:
-    with _opened(file) as parquet:
-        names = parquet.schema_arrow.names
-        if options.columns or len(set(names)) < len(names):
-            names = find_header([names, names], options.columns or (), file.path)[1]
-        table = Table(file.path, names, options.columns, Cells(options.decimal, options.date_format))
+    with _opened(file) as (stream, parquet):
+        reader = _Reader(file.path, stream, parquet, options)
         groups = [parquet.metadata.row_group(index) for index in range(part.get("stop", parquet.num_row_groups))]
         start = part.get("start", 0)
         number = 1 + sum(group.num_rows for group in groups[:start])
@@ -65,144 +81,92 @@ def read(file: File, options: ReadOptions, part: Part) -> Iterator[Chunk]:
             row_size = group.total_byte_size // max(group.num_rows, 1)
             if row_size > text.max_record_size():
                 raise text.too_large(f"{file.path}, from row {number}")
-            batch_size = min(max(text.BLOCK_SIZE // (row_size + 1), 1), _BATCH_ROWS)
-            for batch in parquet.iter_batches(batch_size, row_groups=[index], use_threads=False):
-                yield _chunk(batch, table, file.path, number)
-                number += batch.num_rows
+            for chunk in reader.chunks(index, row_size, number):
+                yield chunk
+                number += chunk.count + len(chunk.malformed)
+        yield reader.table.summary(reader.stored, is_whole_file=not part)
 
 
-def _chunk(batch: Any, table: Table, path: str, number: int) -> Chunk:
-    problems: Problems = {}
-    columns = [_values(column, name, problems) for column, name in zip(batch.columns, batch.schema.names, strict=True)]
+class _Reader:
+    def __init__(self, path: str, stream: BinaryIO, parquet: Any, options: ReadOptions) -> None:
+        self._path, self._parquet = path, parquet
+        schema = parquet.schema_arrow
+        self._names: list[str] = schema.names
+        if options.columns or len(set(self._names)) < len(self._names):
+            _, names = find_header([self._names, self._names], replace(options, header=True), path)
+            self._names = [name or "" for name in names]
+        self.table = Table(path, list(self._names), options)
+        declared = options.columns or {}
+        self.stored = {
+            name: column
+            for name, column in zip(self._names, map(column_of, schema.types), strict=True)
+            if name not in declared or column.type in _ALREADY.get(declared[name], ())
+        }
+        """The types of the columns that need no conversion to a declared type."""
+        leaves = (parquet.schema.column(index) for index in range(len(parquet.schema)))
+        self._int96 = [leaf.path for leaf in leaves if leaf.physical_type == "INT96" and leaf.path in schema.names]
+        self._in_nanoseconds: Any = _open(stream, "ns", parquet.metadata) if self._int96 else None
 
-    def place(index: int) -> tuple[str, int]:
-        return ", ".join(str(column[index]) for column in columns), number + index
+    def chunks(self, group: int, row_size: int, number: int) -> Iterator[Chunk]:
+        # A dictionary makes rows seem smaller than they are, so their number is bounded too.
+        size = min(max(_BATCH_BLOCKS * text.BLOCK_SIZE // (row_size + 1), 1), _BATCH_ROWS)
+        batches = self._parquet.iter_batches(size, [group], use_threads=False)
+        twins: Any = self._int96 and self._in_nanoseconds.iter_batches(size, [group], self._int96, use_threads=False)
+        for batch, twin in zip(batches, twins or repeat(None), strict=False):
+            columns = batch.columns
+            for name in self._int96:
+                position = batch.schema.names.index(name)
+                columns[position] = self._with_nanoseconds(columns[position], twin[name], self._names[position])
+            step = max(len(batch) * _CHUNK_SIZE // max(batch.nbytes, 1), 1)
+            for start in range(0, len(batch), step):
+                yield self._chunk([column.slice(start, step) for column in columns], number + start)
+            number += len(batch)
 
-    chunk = table.chunk(columns, problems, place, is_text=False)
-    limit = text.max_record_size()
-    if len(chunk.lines) > limit and max(map(len, chunk.lines.split(b"\n"))) > limit:
-        raise text.too_large(f"{path}, from row {number}")
-    return chunk
+    def _with_nanoseconds(self, micro: Any, nano: Any, name: str) -> Any:
+        """An INT96 time is read twice. In nanoseconds it wraps around after 2262, but its last digits are right."""
+        counts = micro.cast(pa.int64())
+        rests = pc.subtract(nano.cast(pa.int64()), pc.multiply(counts, 1000))
+        if not pc.any(pc.not_equal(rests, 0)).as_py():
+            return micro
+        if name in self.stored:
+            self.stored[name] = column_of(nano.type)
+        spell = nanosecond_converter(nano.type)
+        pairs = zip(counts.to_pylist(), rests.to_pylist(), strict=True)
+        try:
+            return pa.array([None if count is None else spell(count * 1000 + rest) for count, rest in pairs])
+        except OverflowError:
+            raise FileError(f"{self._path}: the column {name!r} has a time outside the years 1 to 9999.") from None
+
+    def _chunk(self, columns: list[Any], number: int) -> Chunk:
+        problems: Problems = {}
+        texts = [self._texts(column, name, problems) for column, name in zip(columns, self._names, strict=True)]
+        count = len(columns[0])
+        if problems:
+            is_good = pa.array([index not in problems for index in range(count)])
+            texts = [column.filter(is_good) for column in texts]
+        lines, limit = json_lines(self._names, texts), text.max_record_size()
+        if len(lines) > limit and max(map(len, lines.split(b"\n"))) > limit:
+            raise text.too_large(f"{self._path}, from row {number}")
+
+        def place(index: int) -> tuple[str, int]:
+            return ", ".join(str(_values(column.slice(index, 1), "", {})[0]) for column in columns), number + index
+
+        return Chunk(count - len(problems), lines, self.table.malformed(problems, place))
+
+    def _texts(self, column: Any, name: str, problems: Problems) -> Any:
+        with suppress(pa.ArrowInvalid):
+            if name in self.stored and (texts := json_texts(column)) is not None:
+                return texts
+        return encoded(self.table.convert(_values(column, name, problems), name, problems, is_text=False))
 
 
 def _values(column: Any, name: str, problems: Problems) -> list[Any]:
-    with suppress(ValueError, OverflowError, KeyError):
-        if pa.types.is_timestamp(column.type) and column.type.unit == "ns":
-            return _nanosecond_times(column)
-        if pa.types.is_float32(column.type):  # By way of its shortest text, or 0.1 would be 0.10000000149.
-            column = column.cast(pa.string()).cast(pa.float64())
-        return list(column.to_pylist(maps_as_pydicts="strict"))
+    with suppress(*_UNREADABLE):
+        return python_values(column)
     values: list[Any] = [None] * len(column)
-    for index, cell in enumerate(column):
+    for index in range(len(column)):
         try:
-            values[index] = cell.as_py(maps_as_pydicts="strict")
-        except (ValueError, OverflowError, KeyError) as error:
+            [values[index]] = python_values(column.slice(index, 1))
+        except _UNREADABLE as error:
             problems.setdefault(index, f"Column {name!r} cannot be read: {error}")
     return values
-
-
-def _nanosecond_times(column: Any) -> list[Any]:
-    """Python's times end at microseconds, so any further digits are put into the text."""
-    counts = column.cast(pa.int64()).to_pylist()
-    times = pa.array([count and count // 1000 for count in counts], pa.timestamp("us", column.type.tz)).to_pylist()
-    for index, count in enumerate(counts):
-        if count and count % 1000:
-            iso, end = times[index].isoformat(timespec="microseconds"), len("2026-01-31T12:00:00.000000")
-            times[index] = f"{iso[:end]}{count % 1000:03}{iso[end:]}"
-    return list(times)
-
-
-_DECLARED = {"string": pa.string(), "integer": pa.int64(), "number": pa.float64(), "boolean": pa.bool_()}
-_SCALARS = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
-
-
-class _Shape:
-    """What the values seen so far at one place in the records have in common."""
-
-    def __init__(self, place: str) -> None:
-        self._place = place
-        self._kinds: set[type] = set()
-        self._members: dict[str, _Shape] = {}
-
-    def add(self, values: list[Any]) -> None:
-        self._kinds |= set(map(type, values)) - {type(None)}
-        if len(self._kinds) > 1 and self._kinds != {int, float}:
-            kinds = " and ".join(sorted({kind_of(kind()) for kind in self._kinds}))
-            raise self.refusal(f"holds {kinds} values, and a Parquet column has one type")
-        if list in self._kinds:
-            self.member("", "[]").add(list(chain.from_iterable(filter(None, values))))
-        elif dict in self._kinds:
-            objects = list(filter(None, values))
-            for key in dict.fromkeys(chain.from_iterable(objects)):
-                self.member(key).add(list(map(dict.get, objects, repeat(key))))
-
-    def member(self, key: str, step: str = "") -> "_Shape":
-        return self._members.setdefault(key, _Shape(self._place + (step or f".{key}") if self._place else key))
-
-    def arrow_type(self) -> Any:
-        if list in self._kinds:
-            return pa.list_(self._members[""].arrow_type())
-        if dict in self._kinds:
-            if not self._members:
-                raise self.refusal("holds only empty objects, which Parquet cannot store")
-            return pa.struct({key: member.arrow_type() for key, member in self._members.items()})
-        return _SCALARS[float if float in self._kinds else next(iter(self._kinds))] if self._kinds else pa.null()
-
-    def refusal(self, problem: str) -> UnwritableError:
-        return UnwritableError(f"The column {self._place!r} {problem}. Declare it as a string in columns.")
-
-
-def write(data: Any, stream: BinaryIO, options: WriteOptions) -> int:
-    if isinstance(data, list):
-        data = decode(encode(data))  # Any stored list within a record becomes a plain one.
-    # Without declared columns, the pass that finds their names finds their types too.
-    whole = _Shape("")
-    columns = columns_of(data, options, whole.add)
-    types = {name: _DECLARED[kind] for name, kind in columns.items() if kind in _DECLARED}
-    shapes = {name: whole.member(name) for name in columns}
-    if undecided := {name: kind for name, kind in (options.columns or {}).items() if name not in types}:
-        for block in column_blocks(data, undecided):
-            for (name, kind), values in zip(undecided.items(), block, strict=True):
-                if kind == "date":
-                    types[name] = _time_type(values, types.get(name), shapes[name])
-                else:
-                    shapes[name].add(values)
-    schema = pa.schema(
-        {
-            name: types.get(name) or (pa.date32() if kind else shapes[name].arrow_type())
-            for name, kind in columns.items()
-        }
-    )
-    count, size, batches = 0, 0, []
-    with pq.ParquetWriter(stream, schema, compression="zstd") as writer:
-        for block in column_blocks(data, columns):
-            arrays = list(map(_array, block, schema.types, shapes.values()))
-            batches.append(batch := pa.record_batch(arrays, schema=schema))
-            count, size = count + batch.num_rows, size + batch.nbytes
-            if size >= _ROW_GROUP_SIZE:
-                writer.write_table(pa.Table.from_batches(batches))
-                size, batches = 0, []
-        if batches:
-            writer.write_table(pa.Table.from_batches(batches))
-    return count
-
-
-def _time_type(texts: list[str | None], known: Any, shape: _Shape) -> Any:
-    """The type of a `date` column: days, unless some have a time of day, with or without a zone."""
-    known = known or pa.date32()
-    for zoned in {datetime.fromisoformat(each).tzinfo is not None for each in texts if each and "T" in each}:
-        found = pa.timestamp("us", "UTC" if zoned else None)
-        if known not in (pa.date32(), found):
-            raise shape.refusal("holds times with a zone and times without one")
-        known = found
-    return known
-
-
-def _array(values: list[Any], arrow_type: Any, shape: _Shape) -> Any:
-    if pa.types.is_temporal(arrow_type):
-        parse = (date if arrow_type == pa.date32() else datetime).fromisoformat
-        values = [value and parse(value) for value in values]
-    try:
-        return pa.array(values, arrow_type)
-    except (OverflowError, pa.ArrowException) as error:
-        raise shape.refusal(f"holds a value that Parquet's {arrow_type} cannot hold exactly ({error})") from None

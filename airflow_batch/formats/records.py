@@ -1,16 +1,47 @@
 """The records that are to be written, as lines or as columns."""
 
+import io
+import re
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from functools import lru_cache
 from itertools import chain, repeat
-from typing import Any
+from operator import attrgetter
+from typing import Any, BinaryIO
 
-from airflow_batch.errors import BatchError
+import msgspec
+
+from airflow_batch.columns import Column
+from airflow_batch.errors import BatchError, did_you_mean
 from airflow_batch.expressions.errors import described
 from airflow_batch.formats.cells import CellError, Cells
+from airflow_batch.formats.findings import rival_cells
 from airflow_batch.formats.options import ColumnType, WriteOptions
-from airflow_batch.values import LazyList, blocks_of, encode_lines, preview, to_text
+from airflow_batch.lists.stored import StoredList
+from airflow_batch.values import (
+    NUMBERS,
+    LazyList,
+    blocks_of,
+    decode_lines,
+    encode_lines,
+    exact_number,
+    may_have_long_numbers,
+    preview,
+    to_text,
+)
 
-Columns = Mapping[str, ColumnType | None]
+Declared = Mapping[str, ColumnType | None]
+"""The names of the columns to write, each with the type to which its values are converted, if any."""
+
+_NULL = type(None)
+_ALREADY: dict[str, set[type]] = {
+    "string": {str, _NULL},
+    "integer": {int, _NULL},
+    "number": {*NUMBERS, _NULL},
+    "boolean": {bool, _NULL},
+    "date": {_NULL},
+}
 
 
 class UnwritableError(BatchError):
@@ -19,65 +50,161 @@ class UnwritableError(BatchError):
 
 def lines_of(data: Any, options: WriteOptions) -> Iterator[bytes]:
     """JSON Lines. Those of a stored list are copied without being decoded."""
-    if names := options.columns:
+    if options.columns:
+        names = columns_of(data, options)
         return (
             encode_lines([dict(zip(names, row, strict=True)) for row in zip(*block, strict=True)])
             for block in column_blocks(data, names)
         )
-    return data.lines() if isinstance(data, LazyList) else map(encode_lines, _blocks(data))
+    return filter(None, data.lines() if isinstance(data, LazyList) else map(encode_lines, blocks_of(_listed(data))))
 
 
-def columns_of(data: Any, options: WriteOptions, inspect: Callable[[list[Any]], None] | None = None) -> Columns:
-    """The declared columns, or else all keys in order of first appearance, from a pass that `inspect` can share."""
-    if options.columns:
-        return options.columns
-    names: dict[str, None] = {}
-    for _, block in _objects(data):
+def known_columns(data: Any) -> Mapping[str, Column]:
+    return (data.columns or {}) if isinstance(data, LazyList) else {}
+
+
+def columns_of(data: Any, options: WriteOptions) -> Declared:
+    """The declared columns, each of which some record must have, or else all keys in order of first appearance."""
+    declared = options.columns or {}
+    if options.is_settled:
+        return declared
+    names = dict.fromkeys(known_columns(data))
+    for block in () if names else _objects(data):
         if not names.keys() >= set().union(*block):
             names |= dict.fromkeys(chain.from_iterable(block))
-        if inspect:
-            inspect(block)
-    if data and not names:
+        if declared and names.keys() >= declared.keys():
+            break
+    if (missing := [name for name in declared if name not in names]) and data:
+        hint = did_you_mean(missing[0], names)
+        raise UnwritableError(f"columns names {', '.join(map(repr, missing))}, which no record has. {hint}".strip())
+    if not names and data:
         raise UnwritableError("A table needs a column, and no record has a key.")
-    return names
+    return declared or names
 
 
-def column_blocks(data: Any, columns: Columns) -> Iterator[list[list[Any]]]:
+def settled_table(data: Any, options: WriteOptions) -> WriteOptions:
+    if options.is_settled:
+        return options
+    return replace(options, columns=columns_of(data, options), is_settled=True, has_every_key=not options.columns)
+
+
+def settled_json(data: Any, options: WriteOptions) -> WriteOptions:
+    """JSON has no columns, unless they are declared."""
+    return settled_table(data, options) if options.columns else options
+
+
+def write_in_one_pass(
+    data: Any,
+    stream: BinaryIO,
+    options: WriteOptions,
+    settled: Callable[[Any, WriteOptions], WriteOptions],
+    write: Callable[[Any, BinaryIO, WriteOptions], int],
+) -> int:
+    """Writes with the columns of the first records, and starts again with those of all if a later one does not fit.
+
+    That takes a stream that can be taken back, which a compressed or remote one cannot.
+    """
+    is_local = isinstance(stream, io.BufferedWriter) and stream.seekable()
+    if is_local and isinstance(data, LazyList) and not options.is_settled:
+        start = stream.tell()
+        with suppress(UnwritableError):
+            return write(data, stream, settled(_FirstRecords(data), options))
+        stream.seek(start)
+        stream.truncate()
+    return write(data, stream, settled(data, options))
+
+
+class _FirstRecords(LazyList):
+    def __init__(self, whole: LazyList) -> None:
+        self.columns, self._block = whole.columns, next(filter(None, whole.lines()), b"")
+
+    def blocks(self) -> Iterator[list[Any]]:
+        yield decode_lines(self._block)
+
+
+def column_blocks(data: Any, columns: Declared, has_every_key: bool = False) -> Iterator[list[list[Any]]]:
     """Block by block, the values of each column, as its declared type. A missing key is null."""
-    cells = Cells()
-    for start, block in _objects(data):
+    names, start = tuple(columns), 0
+    cells = {name: Cells(kind) for name, kind in columns.items() if kind}
+    parts: Iterator[Any] = data.lines() if isinstance(data, StoredList) else _objects(data)
+    for part in parts if names else ():
+        if isinstance(part, bytes):
+            block = columns_in(part, names, has_every_key, start)
+        else:
+            block = _transposed(part, names, has_every_key)
         yield [
-            _typed(list(map(dict.get, block, repeat(name))), name, kind, cells, start) for name, kind in columns.items()
+            _typed(values, name, cells[name], start) if name in cells else values
+            for name, values in zip(names, block, strict=True)
         ]
+        start += len(block[0])
 
 
-def _typed(values: list[Any], name: str, kind: ColumnType | None, cells: Cells, start: int) -> list[Any]:
-    if kind is None:
+def rows_in(lines: bytes, names: tuple[str, ...], has_every_key: bool, as_text: bool = False) -> list[Any] | None:
+    """A struct for each line, which is far faster to make than a dict. None if the lines do not suit one.
+
+    With `as_text`, each field is the JSON of its value.
+    """
+    if re.search(r'["\\\x00-\x1f]', "".join(names)):  # msgspec refuses field names that need escapes.
+        return None
+    decoder = _row_decoder(names, has_every_key, as_text, not as_text and may_have_long_numbers(lines))
+    try:
+        return decoder.decode_lines(lines)
+    except msgspec.ValidationError:
+        return None
+
+
+@lru_cache(maxsize=16)
+def _row_decoder(names: tuple[str, ...], is_closed: bool, as_text: bool, is_exact: bool) -> msgspec.json.Decoder[Any]:
+    renamed = {f"field_{index}": name for index, name in enumerate(names)}
+    fields = [(field, msgspec.Raw if as_text else Any, None) for field in renamed]
+    row = msgspec.defstruct("Row", fields, rename=renamed, forbid_unknown_fields=is_closed, gc=False)
+    return msgspec.json.Decoder(row, float_hook=exact_number if is_exact else None)
+
+
+def columns_in(lines: bytes, names: tuple[str, ...], has_every_key: bool, start: int) -> list[list[Any]]:
+    """The values of each column in JSON Lines, whose first record has the index `start`."""
+    if rows := rows_in(lines, names, has_every_key):
+        return [list(map(attrgetter(field), rows)) for field in rows[0].__struct_fields__]
+    return _transposed(_checked(decode_lines(lines), start), names, has_every_key)
+
+
+def _transposed(block: list[dict[str, Any]], names: tuple[str, ...], has_every_key: bool) -> list[list[Any]]:
+    if has_every_key and (others := set().union(*block).difference(names)):
+        raise UnwritableError(f"A record has the key {min(others)!r}, which is not among its list's columns.")
+    return [list(map(dict.get, block, repeat(name))) for name in names]
+
+
+def _typed(values: list[Any], name: str, cells: Cells, start: int) -> list[Any]:
+    if set(map(type, values)) <= _ALREADY[cells.kind]:
         return values
-    if kind == "string":
+    if cells.kind == "string":
         return [value if value is None else to_text(value) for value in values]
     typed: list[Any] = []
     try:
         for value in values:
-            typed.append(cells.convert(value, kind))
+            typed.append(cells.convert(value))
     except CellError as error:
-        # The advice that follows a colon is about options that only a reader has.
-        problem = str(error).rpartition(": give ")[0] or error
-        raise UnwritableError(f"Record {start + len(typed)}, column {name!r}: {problem}.") from None
+        raise UnwritableError(f"Record {start + len(typed)}, column {name!r}: {error.problem}.") from None
+    if rivals := rival_cells(cells.conventions):
+        raise UnwritableError(f"The column {name!r} has both {rivals[0]}, which follow different conventions.")
     return typed
 
 
-def _blocks(data: Any) -> Iterator[list[Any]]:
+def _listed(data: Any) -> list[Any] | LazyList:
     if not isinstance(data, list | LazyList):
         raise UnwritableError(f"data must be a list, but is {described(data)}")
-    return filter(None, blocks_of(data))
+    return data
 
 
-def _objects(data: Any) -> Iterator[tuple[int, list[dict[str, Any]]]]:
+def _objects(data: Any) -> Iterator[list[dict[str, Any]]]:
     start = 0
-    for block in _blocks(data):
-        if set(map(type, block)) != {dict}:
-            index, record = next(each for each in enumerate(block, start) if type(each[1]) is not dict)
-            raise UnwritableError(f"A row is made of an object, but record {index} is {preview(record)}.")
-        yield start, block
+    for block in filter(None, blocks_of(_listed(data))):
+        yield _checked(block, start)
         start += len(block)
+
+
+def _checked(block: list[Any], start: int) -> list[dict[str, Any]]:
+    if set(map(type, block)) != {dict}:
+        index, record = next(each for each in enumerate(block, start) if type(each[1]) is not dict)
+        raise UnwritableError(f"A row is made of an object, but record {index} is {preview(record)}.")
+    return block

@@ -2,17 +2,20 @@
 
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import msgspec
 
+from airflow_batch.columns import Column, Columns
+from airflow_batch.formats import findings
 from airflow_batch.formats.cells import CellError, Cells
 from airflow_batch.formats.chunk import Chunk, Malformed
+from airflow_batch.formats.foreign import to_json
 from airflow_batch.formats.headers import Names
-from airflow_batch.formats.options import ColumnType
+from airflow_batch.formats.options import ReadOptions
 from airflow_batch.values import NotJSONError, encode_lines
 
 Problems = dict[int, str | None]
@@ -29,9 +32,14 @@ _TOTALS = {
 
 
 class Table:
-    def __init__(self, path: str, names: Names, types: Mapping[str, ColumnType] | None, cells: Cells) -> None:
-        self._path, self._names, self._cells = path, names, cells
-        self._types = [types.get(name) if types and name else None for name in names]
+    def __init__(self, path: str, names: Names, options: ReadOptions, trusts_point: bool = True) -> None:
+        self._path, self._names = path, names
+        self._cells: dict[str | None, Cells] = {
+            name: Cells(kind, options.decimal, options.date_format, trusts_point)
+            for name, kind in (options.columns or {}).items()
+            if name in names
+        }
+        self.null_values = frozenset(map(str.strip, options.null_values or ()))
         self._record = _record_maker([name for name in names if name is not None])
         self._suspects = {
             spelling
@@ -58,46 +66,73 @@ class Table:
         named = [(cell, name) for cell, name in zip(row, self._names, strict=True) if name]
         if len(named) > 1 and all(cell.strip("\ufeff ").lower() == name.lower() for cell, name in named):
             return "The row repeats the header."
-        is_number = [kind in ("integer", "number") for kind in self._types]
+        is_number = [name in self._cells and self._cells[name].kind in ("integer", "number") for name in self._names]
         labels = [cell.strip() for cell, number in zip(row[1:], is_number[1:], strict=True) if not number]
         if row[0] in _TOTALS and any(is_number) and labels and not any(labels):
             return "The row holds totals, which would be counted twice if it were a record."
         return None
 
     def chunk(self, columns: Sequence[Sequence[Any]], problems: Problems, place: Place, *, is_text: bool) -> Chunk:
-        """`is_text`: every cell is a string, which allows a much faster way."""
+        """`is_text` says that every cell is a string, which allows a much faster way."""
         converted = [
-            self._convert(column, name, kind, problems, is_text)
-            for column, name, kind in zip(columns, self._names, self._types, strict=True)
+            self.convert(column, name, problems, is_text=is_text)
+            for column, name in zip(columns, self._names, strict=True)
             if name is not None
         ]
         records = list(map(self._record, *converted))
-        malformed, blanks = [], 0
         if problems:
             records = [record for index, record in enumerate(records) if index not in problems]
+        return Chunk(len(records), lines=encode_lines(records), malformed=self.malformed(problems, place))
+
+    def malformed(self, problems: Problems, place: Place) -> list[Malformed]:
+        malformed, blanks = [], 0
         for index, problem in sorted(problems.items()):
             if problem is None:
                 blanks += 1
             else:
                 text, line = place(index)
                 malformed.append(Malformed(index - blanks, text, problem, self._path, line))
-        return Chunk(len(records), lines=encode_lines(records), malformed=malformed)
+        return malformed
 
-    def _convert(
-        self, column: Sequence[Any], name: str, kind: ColumnType | None, problems: Problems, is_text: bool
-    ) -> Sequence[Any]:
+    def convert(self, column: Sequence[Any], name: str, problems: Problems, *, is_text: bool) -> Sequence[Any]:
+        """The JSON values of a column's cells. A row with a bad cell is added to the `problems`."""
+        cells = self._cells.get(name)
+        if nulls := self.null_values:
+            null = "" if cells else None
+            column = [null if type(cell) is str and cell.strip() in nulls else cell for cell in column]
         if is_text:
             with suppress(CellError):
-                return self._cells.convert_all(column, kind) if kind else column
-        elif kind is None and _is_json(column):
+                return cells.convert_all(column) if cells else column
+        elif not cells and _is_json(column):
             return column
+        convert = cells.convert if cells else to_json
         values = [None] * len(column)
         for index, cell in enumerate(column):
             try:
-                values[index] = self._cells.convert(cell, kind)
+                values[index] = convert(cell)
             except (CellError, NotJSONError) as error:
                 problems.setdefault(index, f"Column {name!r}: {error}.")
         return values
+
+    def summary(self, stored: Column | Columns, is_whole_file: bool = True) -> Chunk:
+        """The last chunk of a piece, with its findings.
+
+        `stored` is the type of all the undeclared columns, or else of each column whose cells were not converted.
+        """
+        found: dict[str, Any] = {}
+        columns, tentative = {}, set()
+        for name in (name for name in self._names if name is not None):
+            cells = self._cells.get(name)
+            if not isinstance(stored, Column) and name in stored:
+                columns[name] = stored[name]
+            elif cells:
+                found |= findings.of_conventions(self._path, name, cells.conventions, is_whole_file)
+                columns[name] = cells.column or Column("date")
+                if not cells.column:
+                    tentative.add(name)
+            elif isinstance(stored, Column):
+                columns[name] = stored
+        return Chunk(0, b"", findings={**found, **findings.of_columns(columns, tentative)})
 
 
 def _is_json(column: Sequence[Any]) -> bool:

@@ -37,7 +37,7 @@ def piece_size(total: int) -> int:
 
 def even_cuts(file: File, encoding: str) -> list[int]:
     """The offsets that would divide a file among tasks. It has none unless its text is its bytes."""
-    if compression_of(file.path) or not _is_utf8(encoding):
+    if compression_of(file.path) or not is_utf8(encoding):
         return []
     size = piece_size(file.size)
     return list(range(size, file.size - size // 2, size))
@@ -56,7 +56,7 @@ def blocks(file: File, encoding: str = "utf-8", start: int = 0) -> Iterator[byte
             stream.seek(start)
         content = decompressed(stream, file, BLOCK_SIZE)
         try:
-            yield from content if _is_utf8(encoding) else map(str.encode, codecs.iterdecode(content, encoding))
+            yield from content if is_utf8(encoding) else map(str.encode, codecs.iterdecode(content, encoding))
         except UnicodeError as error:
             raise FileError(f"{file.path} is not in the given encoding, {encoding}: {error}.") from None
 
@@ -113,6 +113,17 @@ class Lines:
             yield b"".join(held)
 
 
+def decoded(lines: Lines) -> Iterator[str]:
+    """The text of the lines, which are counted as they pass."""
+    for block in lines:
+        try:
+            yield block.decode()
+        except UnicodeDecodeError as error:
+            place = lines.place(lines.passed + count_lines(block[: error.start]))
+            raise FileError(f"{place} {NOT_UTF8}.") from None
+        lines.passed += count_lines(block)
+
+
 def _next_line(block: bytes, offset: int) -> int:
     """Where the first line at or after `offset` begins."""
     if offset <= 0:
@@ -120,7 +131,7 @@ def _next_line(block: bytes, offset: int) -> int:
     return found.end() if (found := _LINE_END.search(block, offset - 1)) else len(block)
 
 
-def _is_utf8(encoding: str) -> bool:
+def is_utf8(encoding: str) -> bool:
     return codecs.lookup(encoding).name in ("utf-8", "utf-8-sig")
 
 

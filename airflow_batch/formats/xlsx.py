@@ -1,4 +1,4 @@
-"""Excel workbooks. A sheet is read whole, so its size is checked first."""
+"""Reads Excel workbooks. A sheet is read whole, so its size is checked first."""
 
 import io
 import logging
@@ -6,24 +6,22 @@ import re
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
-from datetime import date, datetime
 from itertools import chain, islice
-from tempfile import TemporaryDirectory
-from typing import Any, BinaryIO
+from typing import Any
 
 import python_calamine as calamine
-import xlsxwriter
+from lxml import etree
 from xlsxwriter.utility import xl_cell_to_rowcol
 
+from airflow_batch.columns import Column
 from airflow_batch.errors import LimitError, did_you_mean
-from airflow_batch.formats.cells import Cells
 from airflow_batch.formats.chunk import Chunk
 from airflow_batch.formats.files import File, FileError
 from airflow_batch.formats.foreign import to_json
-from airflow_batch.formats.headers import MAX_COLUMNS, SAMPLE_ROWS, best_header, find_header, is_blank
-from airflow_batch.formats.options import Part, ReadOptions, WriteOptions
-from airflow_batch.formats.records import UnwritableError, column_blocks, columns_of
+from airflow_batch.formats.headers import SAMPLE_ROWS, Names, best_header, find_header, is_blank
+from airflow_batch.formats.options import Part, ReadOptions
 from airflow_batch.formats.table import Problems, Table
+from airflow_batch.formats.xlsx_markup import Markup, read_markup
 from airflow_batch.settings import MB
 from airflow_batch.values import to_text
 
@@ -32,7 +30,9 @@ log = logging.getLogger(__name__)
 MAX_UNPACKED = 512 * MB
 MAX_CELLS = 10_000_000
 """In the rectangle around a sheet's values, every cell of which takes memory."""
-_MAX_ROWS, _MAX_TEXT, _MAX_EXACT = 1_048_576, 32_767, 10**15
+_DAMAGE = (calamine.CalamineError, zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, etree.XMLSyntaxError)
+_UNCALCULATED = calamine.CellError(calamine.CellErrorType.Other, "=")
+"""Stands for a formula whose result is not in the file."""
 _CHUNK_CELLS = 4096
 _FILLED_CELL = re.compile(rb"""<(?:\w+:)?c\s[^<>]*?\br\s*=\s*["']([A-Za-z]+)(\d{1,10})["'][^<>]*+(?<!/)>""")
 
@@ -45,27 +45,38 @@ def plan(file: File, options: ReadOptions) -> list[tuple[int, Part]]:
 
 
 def read(file: File, options: ReadOptions, part: Part) -> Iterator[Chunk]:
+    if not file.size:
+        raise FileError(f"{file.path} is empty: it has 0 bytes, which a workbook cannot have.")
     try:
-        head, rest = _choose_sheet(_workbook(file), options, file.path)
-    except (calamine.CalamineError, zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError) as error:
+        content = _checked_content(file)
+        book = calamine.CalamineWorkbook.from_filelike(io.BytesIO(content))
+        if (sheet := _choose_sheet(book, options, file.path)) is None:
+            return
+        with zipfile.ZipFile(io.BytesIO(content)) as archive:
+            markup = read_markup(archive, sheet.name, wants_padding="string" in (options.columns or {}).values())
+    except _DAMAGE as error:
         raise FileError(
             f"{file.path} is cut off, damaged or protected by a password, or is not xlsx: {error}"
         ) from None
-    index, names = find_header(_texts_of(head), options.columns or (), file.path)
+    head = _head(sheet)
+    skipped, names = find_header(_texts_of(head), options, file.path)
+    names = _fitted(names, sheet, file.path)
     # A number that a sheet holds as text was typed by someone whose decimal mark is unknown.
-    table = Table(file.path, names, options.columns, Cells(options.decimal, options.date_format, trusts_point=False))
-    rows = chain(head[index + 1 :], rest)
+    table = Table(file.path, names, options, trusts_point=False)
+    are_strings = [(options.columns or {}).get(name or "") == "string" for name in names]
+    rows = _as_shown(sheet, head[skipped - 1][0] if skipped else 0, markup, are_strings)
     while block := list(islice(rows, _CHUNK_CELLS // (len(names) + 1) + 1)):
         yield _chunk(block, table)
+    yield table.summary(Column())
 
 
-def _workbook(file: File) -> calamine.CalamineWorkbook:
+def _checked_content(file: File) -> bytes:
     too_large = LimitError(f"{file.path} unpacks to more than {MAX_UNPACKED // MB} MB. Save it as CSV.")
     if file.size > MAX_UNPACKED:
         raise too_large
     with file.open() as stream:
-        content = io.BytesIO(stream.read())
-    with zipfile.ZipFile(content) as archive:
+        content = stream.read()
+    with zipfile.ZipFile(io.BytesIO(content)) as archive:
         if sum(member.file_size for member in archive.infolist()) > MAX_UNPACKED:
             raise too_large
         for member in archive.infolist():
@@ -73,8 +84,7 @@ def _workbook(file: File) -> calamine.CalamineWorkbook:
                 raise zipfile.BadZipFile("it is encrypted")
             with archive.open(member) as xml:
                 _check_extent(xml, file.path)
-    content.seek(0)
-    return calamine.CalamineWorkbook.from_filelike(content)
+    return content
 
 
 def _check_extent(xml: Any, path: str) -> None:
@@ -98,10 +108,8 @@ def _check_extent(xml: Any, path: str) -> None:
         tail = block[-1024:]
 
 
-def _choose_sheet(
-    book: calamine.CalamineWorkbook, options: ReadOptions, path: str
-) -> tuple[list[_Row], Iterator[_Row]]:
-    """The first rows, and the others, of the named sheet or else the first visible one with the declared columns."""
+def _choose_sheet(book: calamine.CalamineWorkbook, options: ReadOptions, path: str) -> calamine.CalamineSheet | None:
+    """The named sheet, or else the first visible one with the declared columns. None if there are only empty ones."""
     if options.sheet is None:
         names = [
             sheet.name
@@ -110,21 +118,69 @@ def _choose_sheet(
         ]
     elif not (names := [name for name in book.sheet_names if name.strip().lower() == options.sheet.strip().lower()]):
         raise FileError(f"{path} has no sheet {options.sheet!r}. {did_you_mean(options.sheet, book.sheet_names)}")
-    closest: list[tuple[int, list[_Row]]] = []
+    closest: list[tuple[int, str]] = []
     for name in names:
-        rows = _rows(book.get_sheet_by_name(name, load_merged_cells=False))
-        if head := list(islice((row for row in rows if not is_blank(list(map(_text, row[1])))), SAMPLE_ROWS)):
-            _, missing = best_header(_texts_of(head), options.columns or ())
+        if head := _head(sheet := book.get_sheet_by_name(name, load_merged_cells=True)):
+            _, missing = best_header(_texts_of(head), () if options.header is False else options.required)
             if not missing:
                 if len(names) > 1:
                     log.info("Reading the sheet %r of %s. To read another, give sheet.", name, path)
-                return head, rows
-            closest.append((len(missing), head))
-    return min(closest, key=lambda found: found[0], default=(0, []))[1], iter(())
+                return sheet
+            closest.append((len(missing), name))
+    if closest:
+        return book.get_sheet_by_name(min(closest, key=lambda found: found[0])[1], load_merged_cells=True)
+    if options.required and options.header is not False:
+        others = [name for name in book.sheet_names if name not in names]
+        advice = f" To read another, give sheet: one of {', '.join(others)}." if others else ""
+        subject = "every visible sheet" if options.sheet is None else f"the sheet {names[0]!r}"
+        raise FileError(f"{path}: {subject} is empty, and has not even a header.{advice}")
+    return None
 
 
 def _rows(sheet: calamine.CalamineSheet) -> Iterator[_Row]:
+    """The rows from the first of the sheet, each from the first column that has a value."""
     return iter(()) if sheet.start is None else enumerate(sheet.iter_rows(preserve_errors=True, empty_as_none=True), 1)
+
+
+def _head(sheet: calamine.CalamineSheet) -> list[_Row]:
+    return list(islice((row for row in _rows(sheet) if not is_blank(list(map(_text, row[1])))), SAMPLE_ROWS))
+
+
+def _fitted(names: Names, sheet: calamine.CalamineSheet, path: str) -> Names:
+    """Names that do not come from a header may be fewer or more than the sheet's columns."""
+    if len(names) > sheet.width and sheet.start and sheet.start[1]:
+        raise FileError(f"{path}: columns names {len(names)} columns, but only {sheet.width} have values.")
+    return names + [None] * (sheet.width - len(names))
+
+
+def _as_shown(sheet: calamine.CalamineSheet, header: int, markup: Markup, are_strings: list[bool]) -> Iterator[_Row]:
+    """The rows after the one numbered `header`, with what a spreadsheet shows but the library leaves out."""
+    left, width = sheet.start[1] if sheet.start else 0, len(are_strings)
+    merges: dict[int, list[tuple[int, int]]] = {}
+    for (top, column), (bottom, _) in sheet.merged_cell_ranges or ():
+        if header <= top < bottom and 0 <= column - left < width:
+            merges.setdefault(top + 1, []).append((column - left, bottom + 1))
+    rows = islice(_rows(sheet), header, None)
+    if not (merges or markup.uncalculated or markup.padded or width > sheet.width):
+        yield from rows
+        return
+    last = sheet.end[0] + 1 if sheet.end else 0
+    beyond: list[_Row] = [(number, []) for number in sorted(markup.uncalculated) if number > last]
+    merged: dict[int, tuple[int, Any]] = {}
+    for number, cells in chain(rows, beyond):
+        cells += [None] * (width - len(cells))
+        for column, form in markup.padded.get(number, ()):
+            if 0 <= (index := column - left) < width and are_strings[index]:
+                cells[index] = form.shown(cells[index])
+        for column in markup.uncalculated.get(number, ()):
+            if 0 <= column - left < width:
+                cells[column - left] = _UNCALCULATED
+        # A row with no value of its own is only the lower half of a tall one.
+        for index, (bottom, value) in merged.items() if any(cell is not None for cell in cells) else ():
+            if number <= bottom:
+                cells[index] = value
+        merged |= {index: (bottom, cells[index]) for index, bottom in merges.get(number, ())}
+        yield number, cells
 
 
 def _values(cells: Sequence[Any]) -> list[Any]:
@@ -150,9 +206,8 @@ def _chunk(rows: list[_Row], table: Table) -> Chunk:
         kinds = set(map(type, column))
         columns.append(values := _values(column) if float in kinds else column)
         texts.append(values if kinds == {str} else list(map(str if kinds <= {int, float} else _text, values)))
-        for index, cell in enumerate(column if calamine.CellError in kinds else ()):
-            if type(cell) is calamine.CellError:
-                problems.setdefault(index, f"A cell holds the spreadsheet error {cell.value}.")
+        if calamine.CellError in kinds:
+            columns[-1] = [_without_error(cell, index, table, problems) for index, cell in enumerate(values)]
     table.screen(texts, problems)
 
     def place(index: int) -> tuple[str, int]:
@@ -161,64 +216,11 @@ def _chunk(rows: list[_Row], table: Table) -> Chunk:
     return table.chunk(columns, problems, place, is_text=False)
 
 
-def write(data: Any, stream: BinaryIO, options: WriteOptions) -> int:
-    columns = columns_of(data, options)
-    if len(columns) > MAX_COLUMNS:
-        raise UnwritableError(f"A sheet holds {MAX_COLUMNS:,} columns, and the records have {len(columns):,}.")
-    count = 0
-    with TemporaryDirectory(prefix="airflow-batch-") as scratch:
-        book = xlsxwriter.Workbook(stream, {"constant_memory": True, "tmpdir": scratch, "use_zip64": True})
-        sheet = _Sheet(book, list(columns), [kind == "date" for kind in columns.values()])
-        for block in column_blocks(data, columns):
-            if count + len(block[0]) >= _MAX_ROWS:
-                raise UnwritableError(f"A sheet holds {_MAX_ROWS - 1:,} records. Write CSV or Parquet for more.")
-            for row in zip(*block, strict=True):
-                sheet.write_record(count, row)
-                count += 1
-        try:
-            book.close()
-        except xlsxwriter.exceptions.FileCreateError as error:
-            raise error.args[0] from None  # A full disk, say, which another try may get past.
-    return count
-
-
-class _Sheet:
-    """Writes text as text, so no cell is ever a formula, and as text too whatever a sheet would round or shift."""
-
-    def __init__(self, book: Any, names: list[str], are_dates: list[bool]) -> None:
-        self._sheet, self._names, self._are_dates = book.add_worksheet(), names, are_dates
-        self._day, self._time = (book.add_format({"num_format": f"yyyy-mm-dd{clock}"}) for clock in ("", " hh:mm:ss"))
-        for column, name in enumerate(names):
-            self._write_text(0, column, name)
-
-    def write_record(self, index: int, values: tuple[Any, ...]) -> None:
-        row = index + 1
-        for column, value in enumerate(values):
-            kind = type(value)
-            if value is None:
-                continue
-            if kind is bool:
-                self._sheet.write_boolean(row, column, value)
-            elif kind is float or (kind is int and abs(value) < _MAX_EXACT):
-                self._sheet.write_number(row, column, value)
-            elif self._are_dates[column] and (moment := _sheet_time(value)):
-                self._sheet.write_datetime(row, column, moment, self._time if "T" in value else self._day)
-            else:
-                self._write_text(row, column, to_text(value))
-
-    def _write_text(self, row: int, column: int, text: str) -> None:
-        if len(text) > _MAX_TEXT:
-            raise UnwritableError(
-                f"Record {row - 1}, column {self._names[column][:60]!r}: a cell holds at most {_MAX_TEXT:,} characters."
-            )
-        if text.startswith("<r>") and text.endswith("</r>"):  # The library would take this for its own XML.
-            self._sheet.write_rich_string(row, column, text[0], text[1], text[2:])
-        else:
-            self._sheet.write_string(row, column, text)
-
-
-def _sheet_time(iso: str) -> datetime | None:
-    """The time, if a sheet can hold it: it has no zones, counts milliseconds, and miscounts days before March 1900."""
-    moment = datetime.fromisoformat(iso)
-    fits = moment.tzinfo is None and moment.microsecond % 1000 == 0 and moment.date() >= date(1900, 3, 1)
-    return moment if fits else None
+def _without_error(cell: Any, index: int, table: Table, problems: Problems) -> Any:
+    if type(cell) is not calamine.CellError:
+        return cell
+    if cell is _UNCALCULATED:
+        problems.setdefault(index, "A formula was never calculated. Open the workbook in a spreadsheet, and save it.")
+    elif cell.value not in table.null_values:
+        problems.setdefault(index, f"A cell holds the spreadsheet error {cell.value}.")
+    return None

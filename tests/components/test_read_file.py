@@ -2,11 +2,12 @@ import sys
 
 import pytest
 
+from airflow_batch.columns import Column
 from airflow_batch.components.base import ConfigError
 from airflow_batch.components.builtin.read_file import ReadFile
 from airflow_batch.components.source import MalformedSourceError
 from airflow_batch.formats.files import FileError, SourceChangedError
-from tests.support.files import context, cut_small, read, records
+from tests.support.files import context, cut_small, read, read_table, records, write
 
 
 def test_a_glob_may_mix_formats(tmp_path):
@@ -73,9 +74,49 @@ def test_bad_options_are_named(config):
         ReadFile.parse({"path": "a", **config})
 
 
-@pytest.mark.parametrize(("extra", "library"), [("parquet", "pyarrow"), ("xlsx", "python_calamine")])
-def test_a_missing_extra_is_named(tmp_path, monkeypatch, extra, library):
-    monkeypatch.delitem(sys.modules, f"airflow_batch.formats.{extra}", raising=False)
-    monkeypatch.setitem(sys.modules, library, None)
-    with pytest.raises(FileError, match=rf"airflow-batch\[{extra}\]"):
-        read(tmp_path / f"a.{extra}", "")
+def test_a_missing_extra_is_named(tmp_path, monkeypatch):
+    monkeypatch.delitem(sys.modules, "airflow_batch.formats.xlsx", raising=False)
+    monkeypatch.setitem(sys.modules, "python_calamine", None)
+    with pytest.raises(FileError, match=r"airflow-batch\[xlsx\]"):
+        read(tmp_path / "a.xlsx", "")
+
+
+def test_the_columns_are_those_of_all_the_files(tmp_path):
+    (tmp_path / "a.csv").write_text("id,n\n")
+    write(tmp_path / "b.parquet", [{"n": 1.5, "id": 1, "ok": True}])
+    write(tmp_path / "c.xlsx", [{"n": 2, "note": "x"}])
+    kinds = {"id": None, "n": "number", "from": "string", "ok": "boolean", "note": None}
+    columns = read_table(tmp_path / "*", columns={"n": "number"}, path_as="from")[2]
+    assert list(columns.items()) == [(name, Column(kind)) for name, kind in kinds.items()]
+    assert read_table(tmp_path / "d.jsonl", '{"id": 1}', path_as="from")[2] is None
+    assert read_table(tmp_path / "*")[2] is None
+
+
+@pytest.mark.parametrize("content", ['{"a":{}}', '{"a":{}}\n{ }'])
+def test_path_as_adds_the_path(tmp_path, content):
+    found = records(path := tmp_path / 'a".jsonl', content, path_as="from")
+    assert found == [{"a": {}, "from": str(path)}, {"from": str(path)}][: len(content.splitlines())]
+
+
+@pytest.mark.parametrize(("content", "message"), [('{"from": 1}', "another name"), ('"}"', "adds a key to objects")])
+def test_path_as_replaces_nothing(tmp_path, content, message):
+    with pytest.raises(FileError, match=message):
+        read(tmp_path / "a.jsonl", content, path_as="from")
+
+
+@pytest.mark.parametrize("extension", ["csv", "jsonl", "parquet"])
+def test_folders_that_a_wildcard_matched_give_columns(tmp_path, extension):
+    write(tmp_path / f"year=2026/month=03/city=S%C3%A3o/a.{extension}", [{"id": "A"}])
+    write(tmp_path / f"year=2026/month=4/city=__HIVE_DEFAULT_PARTITION__/a.{extension}", [{"id": "B", "month": 5}])
+    found = records(tmp_path / f"year=2026/**/*.{extension}", columns={"month": "integer"})
+    assert found == [{"id": "A", "month": 3, "city": "São"}, {"id": "B", "month": 5, "city": None}]
+    assert records(tmp_path / f"year=2026/month=0*/*/a.{extension}")[0]["month"] == "03"
+    with pytest.raises(FileError, match="folder that gives the column 'city'"):
+        read(tmp_path / f"**/*.{extension}", columns={"city": "number"})
+
+
+@pytest.mark.parametrize("piece", [4, 1_000_000])
+def test_each_line_is_a_string(tmp_path, piece):
+    with cut_small(3, piece):
+        found = records(tmp_path / "a.log", '\ufeff a \r\n\n"é\u2028\x0c"\rlast', format="lines")
+    assert found == [" a ", "", '"é\u2028\x0c"', "last"]

@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from airflow_batch.formats.cells import CellError, Cells
+from airflow_batch.formats.findings import COMMA, POINT
 from airflow_batch.formats.foreign import to_json
 from airflow_batch.values import NotJSONError
 
@@ -26,6 +27,13 @@ from airflow_batch.values import NotJSONError
         ("number", "1,234", {"decimal": "."}, 1234),
         ("number", "1.234", {"decimal": ","}, 1234),
         ("number", " ", {}, None),
+        ("number", "(30.00)", {}, -30.0),
+        ("number", "(1.234,50)", {}, -1234.5),
+        ("number", "12,50-", {}, -12.5),
+        ("integer", "7 -", {}, -7),
+        ("number", "12.345.678.901.234.567,89", {}, Decimal("12345678901234567.89")),
+        ("date", "2026-01-02 10:00:00.00000012Z", {}, "2026-01-02T10:00:00.000000120+00:00"),
+        ("date", "1772359200", {"date_format": "%s"}, "2026-03-01T10:00:00+00:00"),
         ("integer", "NULL", {}, None),
         ("integer", "007", {}, 7),
         ("integer", "12.0", {}, 12),
@@ -45,7 +53,7 @@ from airflow_batch.values import NotJSONError
     ],
 )
 def test_one_reading_is_read(kind, text, options, expected):
-    assert repr(Cells(**options).convert(text, kind)) == repr(expected)
+    assert repr(Cells(kind, **options).convert(text)) == repr(expected)
 
 
 @pytest.mark.parametrize(
@@ -61,31 +69,44 @@ def test_one_reading_is_read(kind, text, options, expected):
         ("integer", "1.5", {}, "not a whole number"),
         ("boolean", "maybe", {}, "not true or false"),
         ("date", "01/02/2026", {}, "2026-01-02 or 2026-02-01: give date_format"),
+        ("date", "03.02.2026", {}, '"%d.%m.%Y" or "%m.%d.%Y"'),
+        ("date", "3/2/26 1:05 PM", {}, '"%d/%m/%y %I:%M %p"'),
+        ("date", "2026-01-05 EST", {"date_format": "%Y-%m-%d %Z"}, "does not match"),
+        ("number", "(-30)", {}, "not a number"),
+        ("number", "-30-", {}, "not a number"),
+        ("integer", "1.000", {}, "give decimal"),
         ("date", "31/01/26", {}, "give date_format"),
-        ("date", "46037", {}, "not a date"),
+        ("date", "46037", {}, "serial number"),
         ("date", "2026-02-30", {}, "not a date"),
         ("date", "01/31/2026", {"date_format": "%d/%m/%Y"}, "does not match"),
     ],
 )
 def test_anything_else_is_refused(kind, text, options, message):
     with pytest.raises(CellError, match=message):
-        Cells(**options).convert(text, kind)
+        Cells(kind, **options).convert(text)
 
 
 @settings(derandomize=True, max_examples=500, deadline=None)
 @given(
-    st.lists(st.lists(st.sampled_from([*"10.,-e \n", "234", "null"]), max_size=4).map("".join), min_size=1, max_size=2),
+    st.lists(
+        st.lists(st.sampled_from([*"10.,-e \n", "234", "null", "1.234", "7" * 16]), max_size=4).map("".join),
+        min_size=1,
+        max_size=3,
+    ),
     st.sampled_from(["number", "integer", "string"]),
-    st.builds(Cells, decimal=st.sampled_from([None, ".", ","]), trusts_point=st.booleans()),
+    st.sampled_from([None, ".", ","]),
+    st.booleans(),
 )
-def test_a_cell_is_read_the_same_whatever_its_neighbours(texts, kind, cells):
+def test_a_cell_is_read_the_same_whatever_its_neighbours(texts, kind, decimal, trusts_point):
     def outcome(convert):
+        cells = Cells(kind, decimal, trusts_point=trusts_point)
         try:
-            return repr(convert())
+            return repr(convert(cells)), cells.conventions.get(POINT), cells.conventions.get(COMMA)
         except CellError:
             return None
 
-    assert outcome(lambda: cells.convert_all(texts, kind)) == outcome(lambda: [cells.convert(t, kind) for t in texts])
+    one_by_one = outcome(lambda cells: [cells.convert(text) for text in texts])
+    assert outcome(lambda cells: [*cells.convert_all(texts[:1]), *cells.convert_all(texts[1:])]) == one_by_one
 
 
 @pytest.mark.parametrize(

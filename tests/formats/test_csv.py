@@ -7,11 +7,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from airflow_batch.columns import Column
 from airflow_batch.components.builtin.read_file import ReadFile
 from airflow_batch.errors import LimitError
 from airflow_batch.formats.files import FileError
 from airflow_batch.settings import MB
-from tests.support.files import context, cut_small, read, record_limit, records
+from tests.support.files import context, cut_small, read, read_table, record_limit, records
 
 SPECTRUM = Path(__file__).parents[3] / "shared/public/csv-spectrum"
 COLUMNS = {"id": "string", "name": "string", "value": "number"}
@@ -32,6 +33,8 @@ def test_csv_spectrum(path):
         "Exported\t2026\rid\tname\tvalue\r007\tCafé, A\t4.95e1\r  \r8\t\t1200\r",
         'id, name, value\n007, "Café, A", 49.5\n8, , 1200\n',
         'sep=|\n"value"|"id"|"name"|\n49.5|007| Café, A |\n"1,200.0"|8||\n',
+        'id,name,value\n007,"Café, A",49.5,\n8,,1200,\n',
+        'id,name,value,\n007,"Café, A",49.5\n8,,1200\n',
     ],
 )
 def test_a_table_as_people_save_it(tmp_path, content):
@@ -152,3 +155,92 @@ def test_cuts_change_nothing_even_in_a_broken_file(tmp_path_factory, header, bod
     whole = outcome()
     with cut_small(block, piece):
         assert outcome() == whole
+
+
+@pytest.mark.parametrize("piece", [10, 1_000_000])
+@pytest.mark.parametrize(
+    ("kind", "first", "last", "message"),
+    [
+        ("number", "12,50", "1.250", r'point of "1\.250" .* has "12,50"\. Give decimal'),
+        ("number", "1.250", "1.250,75", "Give decimal"),
+        ("number", "12.50", "12,50", r'both "12\.50" and "12,50".*Give decimal'),
+        ("integer", "1.234.567", "1,234,567", "Give decimal"),
+        ("date", "1/31/2026", "31/1/2026", 'both "31/1/2026" and "1/31/2026".*Give date_format'),
+    ],
+)
+def test_a_column_with_two_conventions_is_refused_however_it_is_cut(tmp_path, piece, kind, first, last, message):
+    content = f"id\tv\nA\t{first}\n" + "B\t\n" * 30 + f"C\t{last}\n"
+    with cut_small(8, piece), pytest.raises(FileError, match=message):
+        read(tmp_path / "a.tsv", content, columns={"v": kind})
+
+
+def test_files_may_differ_in_their_conventions_unless_that_leaves_a_number_in_doubt(tmp_path):
+    (tmp_path / "a.tsv").write_text("v\n12,50\n")
+    (tmp_path / "b.tsv").write_text("v\n1.250\n0.125\n")
+    assert records(tmp_path / "*.tsv", columns={"v": "number"}) == [{"v": 12.5}, {"v": 1.25}, {"v": 0.125}]
+    (tmp_path / "c.tsv").write_text("v\n1.250\n")
+    with pytest.raises(FileError, match=r"c\.tsv: the point .* of .*a\.tsv"):
+        read(tmp_path / "*.tsv", columns={"v": "number"})
+
+
+@pytest.mark.parametrize("piece", [10, 1_000_000])
+def test_a_date_column_has_the_type_of_what_it_held(tmp_path, piece):
+    content = "a,b,c,d\n" + "x,,,\n" * 20 + "x,2026-01-02,2026-01-02,\n" * 9 + "x,,2026-01-02 10:00,2026-01-02T10:00Z\n"
+    with cut_small(8, piece):
+        columns = read_table(tmp_path / "a.csv", content, columns=dict.fromkeys("bcd", "date"))[2]
+    assert columns == {"a": Column("string"), "b": Column("date"), "c": Column("timestamp"), "d": Column("timestamptz")}
+
+
+@pytest.mark.parametrize("first", ["Bakery,-12.50", "1,Ann", "17,30", "1,2", "2026-03-14,Ann", 'Ann,"$1,200"'])
+def test_a_first_row_that_holds_values_is_a_header_only_if_the_stage_says_so(tmp_path, first):
+    with pytest.raises(FileError, match="set header to false"):
+        read(tmp_path / "a.csv", f"{first}\n2026-03-15,5\n")
+    assert len(records(tmp_path / "a.csv", header=True)) == 1
+    assert len(records(tmp_path / "a.csv", header=False, columns={"a": "string", "b": "string"})) == 2
+
+
+@pytest.mark.parametrize("header", ["land,2025,2026", "0,1,2", "land,1,2", "land,2026-01-01,2026-01-02"])
+def test_years_and_numbered_columns_are_names(tmp_path, header):
+    assert list(records(tmp_path / "a.csv", f"{header}\nDE,4,5\n")[0]) == header.split(",")
+
+
+def test_a_file_without_a_header_is_held_to_its_columns(tmp_path):
+    with cut_small(8, 10):
+        content, columns = "\n" + "A;1,5\n" + "B;2\n" * 8 + "B;2;3\n", {"id": "string", "n": "number"}
+        found, [failure] = read(tmp_path / "a.csv", content, header=False, columns=columns)
+    assert found == [{"id": "A", "n": 1.5}] + [{"id": "B", "n": 2}] * 8
+    assert (failure["line"], failure["message"]) == (11, "The row has 3 cells, but columns names 2.")
+
+
+def test_a_final_separator_on_only_some_rows_is_no_excuse(tmp_path):
+    found, [failure] = read(tmp_path / "a.csv", "id,name,note\n1,Ann,\n2,Smith, John,\n")
+    assert (len(found), failure["line"]) == (1, 3)
+
+
+def test_null_values_are_null_in_any_column(tmp_path):
+    content, config = "a,b,c\n NA ,-,NA\nNAN,1,\n", {"columns": {"b": "number", "c": "string"}}
+    expected = [{"a": None, "b": None, "c": None}, {"a": "NAN", "b": 1, "c": None}]
+    assert records(tmp_path / "a.csv", content, null_values=["NA", "-"], **config) == expected
+
+
+@pytest.mark.parametrize("piece", [10, 1_000_000])
+@pytest.mark.parametrize(
+    ("rows", "names"),
+    [
+        ('1\t"Open\t5\n2\tdesk\t6\n', ['"Open', "desk"]),
+        ('1\t"Big" desk\t5\n2\t"lamp"\t6\n', ['"Big" desk', '"lamp"']),
+        ('1\t"Open\t5\n2\tdesk\t6"\n', ['"Open', "desk"]),
+        ('1\t"two\nlines"\t5\n2\t"a\tb"\t6\n', ["two\nlines", "a\tb"]),
+        ('1\t"27"" screen"\t5\n2\t5" pipe\t6\n', ['27" screen', '5" pipe']),
+    ],
+)
+def test_the_quotes_of_a_tsv_file_are_read_in_the_way_that_is_well_formed(tmp_path, piece, rows, names):
+    with cut_small(8, piece):
+        found = records(tmp_path / "a.tsv", "id\tname\tn\n" + "0\tx\t0\n" * 1100 + rows)
+    assert [record["name"] for record in found[1100:]] == names
+
+
+def test_a_tsv_file_that_reads_both_ways_needs_quoting(tmp_path):
+    with pytest.raises(FileError, match=r"line 2: .*Set quoting"):
+        read(tmp_path / "a.tsv", 'id\tname\tn\n1\t"Open\t5\n2\t27"\t7\n')
+    assert [len(records(tmp_path / "a.tsv", quoting=quoting)) for quoting in (True, False)] == [1, 2]

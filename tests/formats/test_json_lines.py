@@ -1,5 +1,6 @@
 import gzip
 import json
+from decimal import Decimal
 
 import pytest
 import zstandard
@@ -41,7 +42,8 @@ def test_cuts_change_neither_records_nor_line_numbers(tmp_path_factory, rows, bo
         (b'{"a": NaN}', "NaN"),
         (b'{"a": -Infinity}', "Infinity"),
         (b"1E+999", "too large"),
-        (b"9" * 400 + b".5", "too large"),
+        (b"9" * 5000 + b".5", "too large"),
+        (b"1e-99999", "too long"),
         (b"9" * 5000, "too large"),
         (b'{"a": "\\ud800"}', "surrogate"),
         (b'"\\udc00"', "surrogate"),
@@ -100,3 +102,9 @@ class TestCompressed:
 def test_a_record_as_large_as_the_limit_is_read(tmp_path):
     with record_limit(1):
         assert records(tmp_path / "a.jsonl", f'"{"x" * (MB - 2)}"\r\n1\n') == ["x" * (MB - 2), 1]
+
+
+@pytest.mark.parametrize(("name", "layout"), [("a.jsonl", "{}\n"), ("a.json", "[\n  {}\n]")])
+@pytest.mark.parametrize("number", ["12345678901234567.89", "9" * 400 + ".5"], ids=["long", "beyond floats"])
+def test_a_long_decimal_keeps_its_digits(tmp_path, name, layout, number):
+    assert read(tmp_path / name, layout.format(f'{{"n": {number}}}')) == ([{"n": Decimal(number)}], [])

@@ -1,14 +1,15 @@
-from datetime import date
+from datetime import date, datetime
 from decimal import Decimal
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from airflow_batch.columns import Column
 from airflow_batch.components.builtin.read_file import ReadFile
 from airflow_batch.formats.files import FileError
 from airflow_batch.formats.records import UnwritableError
-from tests.support.files import context, cut_small, read, records, write
+from tests.support.files import context, cut_small, read, read_table, records, stored_list, write
 
 
 def test_values_become_json(tmp_path):
@@ -60,7 +61,72 @@ def test_declared_types_are_stored(tmp_path):
     assert pq.read_schema(tmp_path / "a.parquet").types == types
 
 
-@pytest.mark.parametrize("values", [[1, "x"], [1.5, True], [2**64], [0.5, 2**53 + 1], [{}], [[1], ["x"]]], ids=str)
+@pytest.mark.parametrize("values", [[1, "x"], [1.5, True], [10**80], [{}], [[1], ["x"]]], ids=str)
 def test_what_parquet_would_change_is_refused(tmp_path, values):
     with pytest.raises(UnwritableError, match=r"column 'a.*string"):
         write(tmp_path / "a.parquet", [{"a": value} for value in values])
+
+
+def test_int96_times_keep_their_years_and_their_nanoseconds(tmp_path):
+    columns = {"far": [datetime(9999, 12, 31), datetime(1, 1, 1)], "fine": pa.array([-1, None], pa.timestamp("ns"))}
+    pq.write_table(pa.table(columns), tmp_path / "a.parquet", use_deprecated_int96_timestamps=True, store_schema=False)
+    found, _, types = read_table(tmp_path / "a.parquet")
+    assert found == [
+        {"far": "9999-12-31T00:00:00", "fine": "1969-12-31T23:59:59.999999999"},
+        {"far": "0001-01-01T00:00:00", "fine": None},
+    ]
+    assert types == {"far": Column("timestamp", 6), "fine": Column("timestamp", 9)}
+
+
+def test_nanoseconds_are_read_at_any_depth(tmp_path):
+    inner = pa.struct({"at": pa.timestamp("ns", "Europe/Berlin"), "took": pa.duration("ns"), "f": pa.float32()})
+    columns = {
+        "clock": pa.array([1], pa.time64("ns")),
+        "events": pa.array([[{"at": 1, "took": 1, "f": 0.1}, None]], pa.list_(inner)),
+        "map": pa.array([[("k", 1)]], pa.map_(pa.string(), pa.time64("ns"))),
+    }
+    pq.write_table(pa.table(columns), tmp_path / "a.parquet")
+    event = {"at": "1970-01-01T01:00:00.000000001+01:00", "took": "PT0.000000001S", "f": 0.1}
+    clock = "00:00:00.000000001"
+    assert records(tmp_path / "a.parquet") == [{"clock": clock, "events": [event, None], "map": {"k": clock}}]
+
+
+def test_a_bad_value_fails_its_row_alone(tmp_path):
+    columns = {"text": pa.array([b"\xff", b"a", b"b"]).view(pa.string()), "day": pa.array([0, 10**8, 0], pa.date32())}
+    pq.write_table(pa.table(columns), tmp_path / "a.parquet")
+    found, failures = read(tmp_path / "a.parquet")
+    assert (found, [failure["line"] for failure in failures]) == ([{"text": "b", "day": "1970-01-01"}], [1, 2])
+
+
+@pytest.mark.parametrize(
+    ("values", "expected"),
+    [
+        ([2.5, 0.001, Decimal("3.33333333333333333333")], pa.decimal128(38, 20)),
+        ([1, 2**64], pa.decimal128(38, 0)),
+        ([2**53 + 1, 0.5], pa.decimal128(38, 1)),
+        ([Decimal("1.00000000000000000001"), 1e-50], pa.decimal256(76, 50)),
+        ([[0.25], [Decimal("12345678901234567.5"), None]], pa.list_(pa.decimal128(38, 2))),
+        ([1, None, 1.5], pa.float64()),
+        ([None, "x"], pa.string()),
+        ([{"k": None}, {"k": 1}], pa.struct({"k": pa.int64()})),
+    ],
+    ids=str,
+)
+def test_a_later_value_widens_the_type(tmp_path, values, expected):
+    data = [{"a": value} for value in values]
+    write(tmp_path / "a.parquet", stored_list(tmp_path, data, per_segment=1))
+    assert pq.read_schema(tmp_path / "a.parquet").types == [expected]
+    assert records(tmp_path / "a.parquet") == data
+
+
+@pytest.mark.parametrize(
+    ("column", "value"),
+    [(Column("decimal", 4, 2), 123.4), (Column("decimal", 4, 2), 1e-50), (Column("date"), "infinity")],
+    ids=str,
+)
+def test_a_value_that_its_known_type_cannot_hold_is_refused(tmp_path, column, value):
+    data = stored_list(tmp_path, [{"a": value}], {"a": column})
+    with pytest.raises(UnwritableError, match=r"column 'a'.*Declare it as a string"):
+        write(tmp_path / "a.parquet", data)
+    write(tmp_path / "a.parquet", data, columns={"a": "string"})
+    assert records(tmp_path / "a.parquet") == [{"a": str(value)}]

@@ -1,5 +1,6 @@
 import zipfile
 from datetime import date, datetime
+from decimal import Decimal
 
 import pytest
 import xlsxwriter
@@ -85,3 +86,62 @@ def test_what_a_sheet_would_change_is_written_as_text(tmp_path):
 def test_text_that_a_cell_would_cut_short_is_refused(tmp_path):
     with pytest.raises(UnwritableError, match="32,767"):
         write(tmp_path / "a.xlsx", [{"a": "x" * 40_000}])
+
+
+def test_a_formula_without_a_result_is_a_failure(tmp_path):
+    with xlsxwriter.Workbook(tmp_path / "a.xlsx") as book:
+        sheet = book.add_worksheet()
+        sheet.write_column("B1", ["n", 1])
+        for place, result in {"B3": "", "B4": 0, "B5": 2, "B6": ""}.items():
+            sheet.write_formula(place, "=B2*2", None, result)
+    found, failures = read(tmp_path / "a.xlsx")
+    assert (found, [failure["line"] for failure in failures]) == ([{"n": 1}, {"n": 0}, {"n": 2}], [3, 6])
+    assert "never calculated" in failures[0]["message"]
+
+
+def test_the_zeros_that_stand_in_for_results_are_no_results(tmp_path):
+    found, [failure] = read(save(tmp_path / "a.xlsx", Data={"A1": "n", "A2": [1], "A3": ["=A2*2"]}))
+    assert (found, failure["line"]) == ([{"n": 1}], 3)
+
+
+def test_a_declared_string_keeps_the_zeros_that_its_format_shows(tmp_path):
+    with xlsxwriter.Workbook(tmp_path / "a.xlsx") as book:
+        sheet = book.add_worksheet()
+        sheet.write_row("B1", ["zip", "long", "n"])
+        for place, form in {"B2": "00000", "C2": r"00000\-0000", "D2": "00000"}.items():
+            sheet.write(place, 2139, book.add_format({"num_format": form}))
+    found = records(tmp_path / "a.xlsx", columns={"zip": "string", "long": "string"})
+    assert found == [{"zip": "02139", "long": "00000-2139", "n": 2139}]
+
+
+def test_cells_merged_down_a_column_belong_to_each_row(tmp_path):
+    with xlsxwriter.Workbook(tmp_path / "a.xlsx") as book:
+        sheet = book.add_worksheet()
+        sheet.write_row("B2", ["land", "city"])
+        sheet.merge_range("B3:B5", "DE")
+        sheet.write_column("C3", ["Bonn", "Köln", None, "Bern"])
+    expected = [("DE", "Bonn"), ("DE", "Köln"), (None, "Bern")]
+    assert [tuple(record.values()) for record in records(tmp_path / "a.xlsx")] == expected
+
+
+def test_a_sheet_without_a_header(tmp_path):
+    path = save(tmp_path / "a.xlsx", Data={"A2": ["Ann", 1.5], "A3": ["NA", 2.5]})
+    with pytest.raises(FileError, match="set header to false"):
+        read(path)
+    found = records(path, header=False, null_values=["NA"], columns={"a": "string", "b": "number", "c": "date"})
+    assert found == [{"a": "Ann", "b": 1.5, "c": None}, {"a": None, "b": 2.5, "c": None}]
+
+
+def test_an_empty_workbook_is_called_empty(tmp_path):
+    path = save(tmp_path / "a.xlsx", Data={})
+    assert records(path) == []
+    with pytest.raises(FileError, match="every visible sheet is empty"):
+        read(path, columns={"a": "string"})
+    with pytest.raises(FileError, match="0 bytes"):
+        read(path, b"")
+
+
+def test_numbers_keep_their_digits(tmp_path):
+    data = [{"n": 0.1 + 0.2}, {"n": Decimal("12345678901234567.89")}, {"n": 1e-20}]
+    write(tmp_path / "a.xlsx", data)
+    assert records(tmp_path / "a.xlsx", columns={"n": "number"}) == data

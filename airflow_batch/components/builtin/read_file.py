@@ -1,23 +1,32 @@
 """The `read_file` component."""
 
-from collections.abc import Iterator
-from dataclasses import fields
+from collections.abc import Iterator, Mapping
+from dataclasses import fields, replace
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import AfterValidator
+from pydantic import AfterValidator, Field
 
-from airflow_batch.components.base import StageContext
+from airflow_batch.columns import Columns
+from airflow_batch.components.base import Placement, StageContext
 from airflow_batch.components.builtin.list_files import FileSearch
 from airflow_batch.components.source import Piece, Source
+from airflow_batch.errors import BatchError
+from airflow_batch.formats import archives
 from airflow_batch.formats.chunk import Chunk
-from airflow_batch.formats.files import File, FileError
-from airflow_batch.formats.options import ColumnType, FormatName, ReadOptions
-from airflow_batch.formats.registry import Format, format_name, load_format
+from airflow_batch.formats.files import File, FileError, locate
+from airflow_batch.formats.findings import NO_TABLE, columns_in, conflict_in
+from airflow_batch.formats.options import ColumnType, Part, ReadFormatName, ReadOptions
+from airflow_batch.formats.path_fields import PathFields, folder_columns
+from airflow_batch.formats.registry import TABLES, load_reader, read_format_name
 
 _FORMATS_THAT_TAKE = {
-    "pointer": ("json",),
-    "columns": ("csv", "tsv", "xlsx", "parquet"),
+    "pointer": ("json", "xml"),
+    "lists": ("xml",),
+    "columns": TABLES,
+    "header": ("csv", "tsv", "xlsx"),
+    "null_values": ("csv", "tsv", "xlsx"),
     "delimiter": ("csv", "tsv"),
+    "quoting": ("csv", "tsv"),
     "sheet": ("xlsx",),
 }
 
@@ -36,14 +45,14 @@ def _one_character(delimiter: str) -> str:
     return delimiter
 
 
-def _json_pointer(pointer: str) -> str:
+def _pointer(pointer: str) -> str:
     if pointer[:1] not in ("", "/"):
-        raise ValueError(f"a JSON Pointer starts with a slash, as in /{pointer.replace('.', '/')}")
+        raise ValueError(f"a pointer starts with a slash, as in /{pointer.replace('.', '/')}")
     return pointer
 
 
 class ReadFile(Source, FileSearch):
-    """Reads the records of a file, or of all that match a glob, in name order.
+    """Reads the records of a file, or of all that match a glob or are in a zip archive, in name order.
 
     The output is the list of records, which may be of any length. A malformed line or row is left out and listed in
     `stages.ID.failures` with its text, `path` and `line`; by default, one of them fails the stage. A file that is
@@ -62,16 +71,28 @@ class ReadFile(Source, FileSearch):
         "result": [{"sku": "007", "price": 49.5}, {"sku": "008", "price": None}],
     }
 
-    format: FormatName | None = None
-    """By default the file's extension tells, after any `.gz` or `.zst`."""
+    format: ReadFormatName | None = None
+    """By default the file's extension tells, after any `.gz` or `.zst`. With `lines`, each line is a string."""
+    member: str | None = Field(default=None, min_length=1)
+    """A glob for the members of a `.zip` that are to be read, such as `*.csv`. By default, all of them."""
+    path_as: str | None = Field(default=None, min_length=1)
+    """A key under which each record gets the path of its file."""
     encoding: Annotated[str, AfterValidator(_known_encoding)] = "utf-8"
     """The encoding of a text file, such as `cp1252` or `utf-16`."""
-    pointer: Annotated[str, AfterValidator(_json_pointer)] | None = None
-    """JSON: where the array of records is, such as `/data/rows`. With `""`, a file that is no array is one record."""
+    pointer: Annotated[str, AfterValidator(_pointer)] | None = None
+    """Where the records are: a JSON array, as in `/data/rows`, or XML elements, as in `/feed/product`."""
+    lists: list[str] | None = None
+    """XML: the names of the children that are lists even where there is only one of them."""
     columns: dict[str, ColumnType] | None = None
     """Tables: columns that must exist, and their types. They also locate a header that has titles above it."""
+    header: bool | None = None
+    """CSV and xlsx: false takes the names from `columns`, in order. True accepts a header that holds amounts."""
+    null_values: list[str] | None = None
+    """CSV and xlsx: the texts that stand for null in any column, such as `NA`."""
     delimiter: Annotated[str, AfterValidator(_one_character)] | None = None
     """CSV: the character between cells. By default a comma, semicolon, tab or bar is detected."""
+    quoting: bool | None = None
+    """CSV: false makes quotes plain text. By default they enclose cells, unless a TSV file shows otherwise."""
     decimal: Literal[".", ","] | None = None
     """Tables: the decimal mark, for numbers such as `1,234` that can be read in two ways."""
     date_format: str | None = None
@@ -79,23 +100,41 @@ class ReadFile(Source, FileSearch):
     sheet: str | None = None
     """xlsx: the name of the sheet. By default, the first visible one that holds the table."""
 
+    @classmethod
+    def problems(cls, config: Mapping[str, Any], placement: Placement) -> Iterator[tuple[str, str]]:
+        yield from super().problems(config, placement)
+        if config.get("header") is False and not config.get("columns"):
+            yield "header", "A file without a header takes its names from columns. Give them, in the file's order."
+        if config.get("format") == "lines" and config.get("path_as"):
+            yield "path_as", "A line is a string, to which no key can be added. Loop over list_files instead."
+
     def survey(self, context: StageContext) -> list[Piece]:
         pieces = []
         for file in self.matches(context):
             identity = {"path": file.path, "size": file.size, "version": file.version}
             with file.explaining():
-                parts = self._format_of(file).plan(file, self._options())
-            pieces += [Piece(size, {"file": identity, "part": part}) for size, part in parts]
+                pieces += [Piece(size, {"file": identity, **where}) for size, where in self._plan(file, context)]
         return pieces
 
     def read(self, piece: Piece, context: StageContext) -> Iterator[Chunk]:
         file = self._file_of(piece)
         file.check()
         with file.explaining():
-            for chunk in self._format_of(file).read(file, self._options(), piece.where["part"]):
-                if chunk.count or chunk.malformed:
-                    yield chunk
+            if "members" in piece.where:
+                with archives.opened(file) as archive:
+                    for name in piece.where["members"]:
+                        member = archives.member_of(file, archive, name)
+                        needs_seeking = read_format_name(member.path, self.format) == "parquet"
+                        yield from self._read(replace(member, needs_seeking=needs_seeking), {}, context)
+            else:
+                yield from self._read(file, piece.where["part"], context)
         file.check()
+
+    def columns_of(self, findings: Mapping[str, Any]) -> Columns | None:
+        return columns_in(findings)
+
+    def error_in(self, findings: Mapping[str, Any]) -> BatchError | None:
+        return conflict_in(findings)
 
     def origin_of(self, piece: Piece) -> str:
         return self._file_of(piece).path
@@ -103,15 +142,47 @@ class ReadFile(Source, FileSearch):
     def was_rewritten(self, pieces: list[Piece], context: StageContext) -> bool:
         return any(file.current() not in (None, file) for file in set(map(self._file_of, pieces)))
 
+    def _plan(self, file: File, context: StageContext) -> list[tuple[int, dict[str, Any]]]:
+        if archives.is_archive(file.path):
+            groups = archives.plan(file, self.member, self.missing_ok)
+            for path in (f"{file.path}/{name}" for _, names in groups for name in names):
+                try:
+                    self._format_of(path, self._options(self._folders(path, context)))
+                except FileError as error:
+                    raise FileError(f"{error} To leave this member out, give member, as in *.csv.") from None
+            return [(size, {"members": names}) for size, names in groups]
+        if self.member:
+            raise FileError(f"member applies to .zip files, but {file.path} is not one.")
+        options = self._options(self._folders(file.path, context))
+        parts = load_reader(self._format_of(file.path, options)).plan(file, options)
+        return [(size, {"part": part}) for size, part in parts]
+
+    def _read(self, file: File, part: Part, context: StageContext) -> Iterator[Chunk]:
+        options = self._options(folders := self._folders(file.path, context))
+        name, extras = self._format_of(file.path, options), PathFields(file.path, self.path_as, folders, options)
+        found = {} if name in TABLES else dict(NO_TABLE)
+        for chunk in load_reader(name).read(file, options, part):
+            if chunk.count or chunk.malformed:
+                yield extras.added_to(chunk)
+            found |= chunk.findings
+        yield Chunk(0, b"", findings={**found, **extras.findings})
+
     def _file_of(self, piece: Piece) -> File:
         return File(**piece.where["file"], conn_id=self.conn_id or None)
 
-    def _options(self) -> ReadOptions:
-        return ReadOptions(**{option.name: getattr(self, option.name) for option in fields(ReadOptions)})
+    def _folders(self, path: str, context: StageContext) -> dict[str, str]:
+        return folder_columns(path, locate(self.path, context.folder, self.conn_id)) if "=" in path else {}
 
-    def _format_of(self, file: File) -> Format:
-        name = format_name(file.path, self.format)
+    def _options(self, folders: Mapping[str, str]) -> ReadOptions:
+        given = {option.name: getattr(self, option.name) for option in fields(ReadOptions) if option.name != "supplied"}
+        return ReadOptions(**given, supplied=tuple(folders))
+
+    def _format_of(self, path: str, options: ReadOptions) -> ReadFormatName:
+        name = read_format_name(path, self.format)
         for option, formats in _FORMATS_THAT_TAKE.items():
-            if getattr(self, option) and name not in formats:
-                raise FileError(f"{option} applies to {', '.join(formats)} files, but {file.path} is {name}.")
-        return load_format(name)
+            value = options.required if option == "columns" else getattr(options, option)
+            if (value or value is False) and name not in formats:
+                raise FileError(f"{option} applies to {', '.join(formats)} files, but {path} is {name}.")
+        if options.header is False and not options.required:
+            raise FileError(f"With header set to false, columns must name the columns of {path}.")
+        return name

@@ -1,0 +1,83 @@
+"""Writes Parquet, a row group at a time."""
+
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any, BinaryIO
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from airflow_batch.columns import Column
+from airflow_batch.formats.arrow_types import to_array
+from airflow_batch.formats.options import WriteOptions
+from airflow_batch.formats.parquet_schema import Shape, shape_of
+from airflow_batch.formats.records import column_blocks, known_columns, settled_table, write_in_one_pass
+from airflow_batch.settings import MB
+from airflow_batch.values import decode, encode
+
+_ROW_GROUP_SIZE = 16 * MB
+_DICTIONARY_SIZE = MB // 8
+"""A column with more distinct values than this holds gains little from a dictionary, and loses time to it."""
+
+
+def write(data: Any, stream: BinaryIO, options: WriteOptions) -> int:
+    return write_in_one_pass(_plain(data), stream, options, settled, _write)
+
+
+def settled(data: Any, options: WriteOptions) -> WriteOptions:
+    if options.schema is not None:
+        return options
+    options, known = settled_table(data := _plain(data), options), known_columns(data)
+    columns = options.columns or {}
+    shapes = {name: shape_of(name, kind, known.get(name, Column())) for name, kind in columns.items()}
+
+    def survey(names: list[str]) -> None:
+        for block in column_blocks(data, {name: columns[name] for name in names}):
+            for name, values in zip(names, block, strict=True):
+                shapes[name].add(values)
+
+    survey([name for name, shape in shapes.items() if not shape.is_fixed])
+    survey([name for name, shape in shapes.items() if shape.needs_second_pass()])
+    return replace(options, schema=shapes)
+
+
+def _plain(data: Any) -> Any:
+    """Any stored list within a record becomes a plain one."""
+    return decode(encode(data)) if isinstance(data, list) else data
+
+
+def _write(data: Any, stream: BinaryIO, options: WriteOptions) -> int:
+    schema, count = pa.schema({name: shape.arrow_type() for name, shape in options.schema.items()}), 0
+    writer = pq.ParquetWriter(stream, schema, compression="zstd", dictionary_pagesize_limit=_DICTIONARY_SIZE)
+    # Arrow compresses one row group on another core while Python prepares the next.
+    with writer, ThreadPoolExecutor(1) as pool:
+        writing: Future[None] | None = None
+        for group in _row_groups(data, options, schema):
+            if writing:
+                writing.result()
+            writing = pool.submit(writer.write_table, group)
+            count += group.num_rows
+        if writing:
+            writing.result()
+    return count
+
+
+def _row_groups(data: Any, options: WriteOptions, schema: Any) -> Iterator[Any]:
+    size, batches, types = 0, [], schema.types
+    for block in column_blocks(data, options.columns or {}, options.has_every_key):
+        batches.append(pa.record_batch(list(map(_array, block, types, options.schema.values())), schema=schema))
+        if (size := size + batches[-1].get_total_buffer_size()) >= _ROW_GROUP_SIZE:
+            yield pa.Table.from_batches(batches)
+            size, batches = 0, []
+    if batches:
+        yield pa.Table.from_batches(batches)
+
+
+def _array(values: list[Any], arrow_type: Any, shape: Shape) -> Any:
+    if not shape.holds(values, arrow_type):
+        raise shape.refusal(f"holds a value that is not of its type, {arrow_type}")
+    try:
+        return to_array(values, arrow_type)
+    except (ValueError, TypeError, OverflowError) as error:
+        raise shape.refusal(f"holds a value that Parquet's {arrow_type} cannot hold exactly ({error})") from None
