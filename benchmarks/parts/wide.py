@@ -13,6 +13,8 @@ from benchmarks.results import duration
 
 MOST_GROWTH = 4.8
 """For four times the input: the same fifth to spare as in the `growth` part."""
+_READ_TIMES = {"parquet": 2.5}
+_WRITE_TIMES = {"csv": 2.5, "tsv": 2.5, "parquet": 2.5}
 
 
 @dataclass
@@ -23,6 +25,8 @@ class Case:
     pipeline: Json
     peer: Callable[[Path], Command]
     source: str = "orders.jsonl"
+    times: float = 1
+    """How many times as fast as the peer it must be."""
 
     def __call__(self, bench: Bench) -> Iterator[Row]:
         quarter = bench.size(self.count // 4)
@@ -30,9 +34,10 @@ class Case:
         us, them = bench.race(ours(self.pipeline, source=source), self.peer(source))
         [small] = bench.measure(ours(self.pipeline, source=smaller))
         growth = us.seconds / small.seconds
-        met = us.seconds <= them.seconds and growth <= MOST_GROWTH
+        met = self.times * us.seconds <= them.seconds and growth <= MOST_GROWTH
         note = f"{duration(small.seconds)} for a quarter: {growth:.1f}-fold"
-        yield row(f"{self.title}, {4 * quarter:,} records", us, "Python loop", them, "no slower, linear", met, note)
+        target = "no slower, linear" if self.times == 1 else f"{self.times:g}x faster, linear"
+        yield row(f"{self.title}, {4 * quarter:,} records", us, "Python loop", them, target, met, note)
 
 
 def _loop(name: str, *more: object) -> Callable[[Path], Command]:
@@ -63,8 +68,9 @@ def _formats(sizes: dict[str, tuple[int, int]]) -> Iterator[tuple[str, Case]]:
         reader = file_to_file(columns=numbers) if kind in ("csv", "tsv") else file_to_file()
         short, name = kind.rpartition(".")[2], f"result.{kind}"
         peer = partial(_convert, "result.jsonl")
-        yield f"read-{short}", Case(f"Read .{kind}", to_read, reader, peer, f"orders.{kind}")
-        yield f"write-{short}", Case(f"Write .{kind}", to_write, file_to_file(name=name), partial(_convert, name))
+        writer, peer_writer = file_to_file(name=name), partial(_convert, name)
+        yield f"read-{short}", Case(f"Read .{kind}", to_read, reader, peer, f"orders.{kind}", _READ_TIMES.get(kind, 1))
+        yield f"write-{short}", Case(f"Write .{kind}", to_write, writer, peer_writer, times=_WRITE_TIMES.get(kind, 1))
 
 
 _TOTAL = transform("total", "merge(@, {total: price * quantity})")
@@ -118,9 +124,9 @@ CASES = {
                 "json": (1_000_000, 1_000_000),
                 "jsonl.gz": (800_000, 800_000),
                 "jsonl.zst": (800_000, 800_000),
-                "csv": (800_000, 1_000_000),
-                "tsv": (800_000, 1_000_000),
-                "parquet": (1_000_000, 1_600_000),
+                "csv": (800_000, 2_000_000),
+                "tsv": (800_000, 2_000_000),
+                "parquet": (2_000_000, 2_000_000),
                 "xlsx": (400_000, 100_000),
             }
         )

@@ -15,6 +15,26 @@ def convert(source: str, target: str) -> int:
     return write(read(source), target)
 
 
+def convert_feed(source: str, target: str) -> int:
+    return write(_orders_in_feed(source), target)
+
+
+def _orders_in_feed(path: str) -> Iterator[Record]:
+    from lxml import etree
+
+    for _, order in etree.iterparse(path, tag="order"):
+        price = order.find("price")
+        yield {
+            "@number": order.get("number"),
+            **{name: order.findtext(name) for name in ("customer", "shop", "country", "quantity")},
+            "price": {"@currency": price.get("currency"), "#text": price.text},
+            "tag": [tag.text for tag in order.iterchildren("tag")],
+        }
+        order.clear()
+        while order.getprevious() is not None:
+            del order.getparent()[0]
+
+
 def read(path: str, loads: Callable[[str], Any] = json.loads) -> Iterator[Record]:
     if path.endswith(".parquet"):
         from pyarrow.parquet import ParquetFile
