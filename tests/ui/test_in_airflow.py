@@ -1,22 +1,24 @@
-"""The tab in Chromium, in a running Airflow that has a login and a URL prefix."""
+"""The tab in Chromium, in a running Airflow that has a login, per-DAG permissions, a URL prefix and a store on S3."""
 
 import re
-import shutil
 from pathlib import Path
+from urllib.parse import quote
 
+import boto3
 import httpx
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from airflow_batch.ui.routes import router
 from dev.local_airflow import DagRun
 from tests.support.airflow import TestAirflow
 from tests.support.running import loop, stage
+from tests.support.s3 import KEYS, REGION, s3_environment
+from tests.ui.conftest import PATIENCE
 
 pytestmark = pytest.mark.slow
 
-OFFLINE = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
-PATIENCE = 60_000
+ROUTES = [(method, route.path) for route in router.routes for method in route.methods]
 HTML = "<img src=x onerror=document.title='run'><b>bold</b>"
 BIG = 2**64 + 1
 SHIP = stage("ship", "python", {"callable": "shop:ship"})
@@ -45,36 +47,61 @@ def ship(order):
         print(order["n"], file=log)
     return order
 """
+PERMISSIONS = """
+from airflow.api_fastapi.auth.managers.models.resource_details import DagAccessEntity
+from airflow.api_fastapi.auth.managers.simple.simple_auth_manager import SimpleAuthManager
+
+class PerDag(SimpleAuthManager):
+    def is_authorized_dag(self, *, method, user, access_entity=None, details=None):
+        if user.username == "clerk" and details and details.id not in (None, "refunds"):
+            return False
+        if user.username == "auditor" and access_entity == DagAccessEntity.XCOM:
+            return False
+        return super().is_authorized_dag(method=method, user=user, access_entity=access_entity, details=details)
+"""
+INVERT = stage("invert", "json_transform", {"expression": "1 / @"})
+SMALL = {
+    "tasks": "one",
+    "input": {"properties": {"items": {"type": "array", "minItems": 1, "default": [1, 0, 777]}}},
+    "stages": loop(INVERT, max_failed_records=-1),
+}
 
 
 @pytest.fixture(scope="module")
-def airflow(tmp_path_factory):
-    airflow = TestAirflow(tmp_path_factory.mktemp("airflow"), prefix="/team/airflow")
+def airflow(tmp_path_factory, s3_endpoint):
+    boto3.client("s3", endpoint_url=s3_endpoint, region_name=REGION, **KEYS).create_bucket(Bucket="tab")
+    (folder := tmp_path_factory.mktemp("airflow")).joinpath("permissions.py").write_text(PERMISSIONS)
+    environment = s3_environment(s3_endpoint, "store") | {
+        "AIRFLOW__BATCH__WORK_STORE": "s3://tab/work",
+        "AIRFLOW__BATCH__WORK_STORE_CONN_ID": "store",
+        "AIRFLOW__CORE__AUTH_MANAGER": "permissions.PerDag",
+        "AIRFLOW__CORE__SIMPLE_AUTH_MANAGER_USERS": "admin:admin,viewer:viewer,clerk:user,auditor:viewer",
+        "PYTHONPATH": str(folder),
+    }
+    airflow = TestAirflow(folder, environment, prefix="/team/airflow")
     airflow.write("shop", PIPELINE, {"shop.py": SHOP})
+    airflow.write("refunds", SMALL)
+    airflow.write("salaries", SMALL)
     with airflow:
         airflow.unpause("shop")
         yield airflow
 
 
 @pytest.fixture
-def sign_in(airflow):
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("Chromium is not on the PATH.")
-    expect.set_options(timeout=PATIENCE)
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium, args=[*OFFLINE, "--disable-sync"])
+def sign_in(airflow, browser):
+    def sign_in(user):
+        page = browser.new_page(viewport={"width": 1400, "height": 1000})
+        page.set_default_timeout(PATIENCE)
+        page.goto(f"{airflow.url}/")
+        page.locator("input[name=username]").fill(user)
+        page.locator("input[name=password]").fill(airflow.password(user))
+        page.keyboard.press("Enter")
+        expect(page.get_by_role("link", name="Dags", exact=True).first).to_be_visible()
+        return page
 
-        def sign_in(user):
-            page = browser.new_page(viewport={"width": 1400, "height": 1000})
-            page.set_default_timeout(PATIENCE)
-            page.goto(f"{airflow.url}/")
-            page.locator("input[name=username]").fill(user)
-            page.locator("input[name=password]").fill(airflow.password(user))
-            page.keyboard.press("Enter")
-            expect(page.get_by_role("link", name="Dags", exact=True).first).to_be_visible()
-            return page
-
-        yield sign_in
+    yield sign_in
+    for context in browser.contexts:
+        context.close()
 
 
 def test_watch_a_run_and_redrive_it(airflow, sign_in):
@@ -102,7 +129,7 @@ def test_watch_a_run_and_redrive_it(airflow, sign_in):
     (folder / "pass-30").touch()
 
     records = tab.get_by_role("region", name="Failed records")
-    expect(records.get_by_role("cell", name=HTML, exact=True)).to_have_count(10)
+    expect(records.get_by_role("cell", name="Log of record").filter(has_text=HTML)).to_have_count(10)
     expect(records).to_contain_text(str(BIG))
     expect(records.locator("img, b")).to_have_count(0)
     expect(tab.get_by_role("heading", level=1)).to_have_text("Succeeded, with 12 failed records")
@@ -121,9 +148,22 @@ def test_watch_a_run_and_redrive_it(airflow, sign_in):
     assert viewer.request.post(f"{airflow.url}/batch/dags/shop/runs/{run.run_id}/redrive", data={}).status == 403
     viewer.close()
 
+    tab.get_by_role("searchbox").fill('"n":39')
+    page.keyboard.press("Enter")
+    expect(tab.get_by_role("region", name="Records found")).to_contain_text("succeeded")
+    tab.get_by_role("link", name="Log of record 11").click()
+    expect(page).to_have_url(re.compile(r"/team/airflow/dags/shop/runs/[^/]+/tasks/each.ranges/mapped/0$"))
+    expect(page.get_by_text("failed in 'ship'").first).to_be_visible()
+    page.go_back()
+
     (folder / "mended").touch()
+    airflow.request("PATCH", "/dags/shop", json={"is_paused": True})
     retry.click()
+    expect(tab.get_by_role("dialog")).to_contain_text("This DAG is paused")
     tab.get_by_role("dialog").get_by_role("button", name="Retry").click()
+    expect(tab.get_by_role("heading", level=1)).to_have_text("Waiting, as the DAG is paused")
+    expect(group).to_be_visible()
+    airflow.unpause("shop")
     expect(tab.get_by_role("region", name="The run's result")).to_contain_text('"shipped": 40')
     expect(tab.get_by_role("heading", level=1)).to_have_text("Succeeded")
     expect(retry).to_have_count(0)
@@ -135,8 +175,38 @@ def test_watch_a_run_and_redrive_it(airflow, sign_in):
     assert all(url.startswith(f"{airflow.url}/batch/") for url in requested)
 
 
+def test_a_user_sees_and_retries_only_the_dags_that_are_theirs(airflow):
+    runs = {name: airflow.trigger(name) for name in ("refunds", "salaries")}
+    assert [run.wait() for run in runs.values()] == ["success", "success"]
+    tokens = {user: airflow.token(user) for user in ("clerk", "auditor")}
+
+    def ask(user, name, method, path, dag_id=None):
+        names = {"dag_id": dag_id or name, "run_id": quote(runs[name].run_id), "stage_id": "each", "format": "csv"}
+        # A query that names the clerk's own DAG must not stand in for the one in the path.
+        query = {"text": "777", "outcome": "failed", "dag_id": "refunds"}
+        url, headers = f"{airflow.url}/batch{path.format(**names)}", {"Authorization": f"Bearer {tokens[user]}"}
+        return httpx.request(method, url, params=query, headers=headers, json={}, trust_env=False, timeout=60)
+
+    for method, path in sorted(ROUTES):
+        assert ask("clerk", "salaries", method, path).status_code == 403, path
+        assert ask("auditor", "refunds", method, path).status_code == 403, path
+        assert "777" not in ask("clerk", "salaries", method, path, dag_id="~").text, path
+        assert ask("clerk", "refunds", method, path).status_code == 200, path
+    assert runs["refunds"].wait() == "success"
+    assert [run.tasks()[0]["try_number"] for run in runs.values()] == [2, 1]
+    (found,) = ask("clerk", "refunds", "GET", f"{router.prefix}/search").json()["records"]
+    assert (found["index"], found["outcome"]) == (2, "succeeded")
+
+
+def test_a_wrong_input_is_explained(airflow):
+    run = airflow.trigger("salaries", {"itemz": [1]})
+    assert run.wait() == "failed"
+    status = airflow.request("GET", f"{airflow.url}/batch/dags/salaries/runs/{quote(run.run_id)}/status")
+    assert "Did you mean 'items'?" in status["error"]
+    assert "trigger a new one" in status["redrive"]["refusal"]
+
+
 def test_without_a_login_every_route_refuses(airflow):
-    routes = [(method, route.path) for route in router.routes for method in route.methods]
-    for method, path in [*routes, ("GET", "/static/main.js")]:
+    for method, path in [*ROUTES, ("GET", "/static/main.js")]:
         url = f"{airflow.url}/batch{re.sub('{.*?}', 'csv', path)}"
         assert httpx.request(method, url, json={}, trust_env=False).status_code == 401, url

@@ -45,6 +45,8 @@ def test_a_store_on_s3(tab, use_store, s3):
     assert s3.listing()
     assert tab.stages()["each"]["counts"]["failed"] == 1
     assert json.loads(tab.http.get("stages/each/failures.jsonl").text)["item"] == 0
+    assert [each["item"] for each in tab.get("stages/each/records", outcome="succeeded")["records"]] == ["1", "2", "4"]
+    assert [each["index"] for each in tab.get("search", text="0.25")["records"]] == [3]
 
 
 def test_a_killed_stage_is_alive_only_while_airflow_says_so(tab, tmp_path):

@@ -1,0 +1,145 @@
+"""The page in Chromium, in both themes and at a phone's width, over the stand-in for Airflow."""
+
+import itertools
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.support.running import loop, stage
+from tests.ui.conftest import PATIENCE
+
+pytestmark = pytest.mark.slow
+
+HTML = "<img src=x onerror=document.title='run'>"
+SHOP = """
+def charge(order):
+    if order["n"] % 20 == 3:
+        raise ValueError(f"card {order['n']} declined")
+    if order["n"] == 50:
+        raise ValueError("postcode is missing")
+    return f"receipt-{order['n']}"
+"""
+BODY = [
+    stage("paid", "filter", {"condition": "record.value.n % 100 != 7"}),
+    stage("charge", "python", {"callable": "browser_shop:charge"}),
+]
+ORDERS = [{"id": f"SO-{n:04}", "n": n, "note": HTML + "x" * 60} for n in range(300)]
+ILLEGIBLE = """() => {
+  const canvas = document.createElement("canvas").getContext("2d", { willReadFrequently: true });
+  const luminance = (colours) => {
+    for (const colour of colours) {
+      canvas.fillStyle = colour;
+      canvas.fillRect(0, 0, 1, 1);
+    }
+    const linear = (byte) => (byte <= 10 ? byte / 3294 : ((byte / 255 + 0.055) / 1.055) ** 2.4);
+    const [red, green, blue] = [...canvas.getImageData(0, 0, 1, 1).data].map(linear);
+    return 0.2126 * red + 0.7152 * green + 0.0722 * blue + 0.05;
+  };
+  const hasText = (element) => [...element.childNodes].some((node) => node.nodeType === 3 && node.data.trim());
+  return [...document.querySelectorAll("main *")].filter((element) => {
+    if (!hasText(element) || !element.checkVisibility()) return false;
+    const behind = [];
+    for (let each = element; each; each = each.parentElement) behind.unshift(getComputedStyle(each).backgroundColor);
+    const [back, text] = [luminance(behind), luminance([getComputedStyle(element).color])];
+    return Math.max(back / text, text / back) < 4.5;
+  }).map((element) => element.textContent);
+}"""
+TOO_WIDE = """() =>
+  [document.documentElement, ...document.querySelectorAll(".scroller:has(.outcomes), .toolbar, dialog")]
+  .filter((element) => element.scrollWidth > element.clientWidth + 1).map((element) => element.className)"""
+
+
+class Screen:
+    def __init__(self, page, url):
+        self.page, self.url, self.faults = page, url, []
+        page.set_default_timeout(PATIENCE)
+        page.on("pageerror", lambda error: self.faults.append(error))
+
+    def open(self):
+        self.page.goto(self.url)
+        return self.page
+
+    def find(self, text):
+        self.page.get_by_role("searchbox").fill(text)
+        self.page.keyboard.press("Enter")
+        return self.page.get_by_role("search")
+
+    def check(self):
+        """All text has the contrast that WCAG asks for, nothing needs scrolling sideways, and no record became HTML."""
+        assert (self.page.evaluate(ILLEGIBLE), self.page.evaluate(TOO_WIDE)) == ([], [])
+        assert (self.faults, self.page.locator("main img").count()) == ([], 0)
+
+
+@pytest.fixture(params=itertools.product(["light", "dark"], [1100, 360]), ids=lambda each: "{}-{}".format(*each))
+def screen(request, browser, tab_url):
+    theme, width = request.param
+    with browser.new_context(viewport={"width": width, "height": 800}, color_scheme=theme) as context:
+        yield Screen(context.new_page(), tab_url)
+
+
+def charge(tab, **config):
+    tab.run(loop(*BODY, max_failed_records=-1, **config), {"items": ORDERS}, {"browser_shop.py": SHOP})
+
+
+def test_records_are_found_and_counts_open_them(tab, screen):
+    charge(tab)
+    page = screen.open()
+    expect(screen.find("so-0283").get_by_role("row").last).to_contain_text("failed in charge")
+    expect(page.get_by_role("search")).to_contain_text("ValueError: card 283 declined")
+    expect(screen.find("so-0207").get_by_role("row").last).to_contain_text("filtered")
+    expect(screen.find("nothing")).to_contain_text("No record found among 300.")
+    found = screen.find("29")
+    expect(found.get_by_role("row").nth(1)).to_contain_text("receipt-29")
+    found.get_by_role("button", name="Find more").click()
+    expect(found).to_contain_text("13 records found among 300.")
+
+    page.get_by_role("button", name="281 succeeded").click()
+    page.get_by_role("button", name="Last page").click()
+    expect(page.get_by_role("region", name="Succeeded records of each")).to_contain_text("receipt-299")
+    page.get_by_role("button", name="3 filtered").click()
+    expect(page.get_by_role("region", name="Filtered records of each").get_by_role("row")).to_have_count(4)
+
+    expect(page.get_by_role("button", name="15 ValueError in charge card 3 declined")).to_be_visible()
+    page.get_by_role("button", name="1 ValueError in charge postcode is missing").click()
+    expect(page.get_by_role("region", name="Failed records", exact=True).get_by_role("row")).to_have_count(2)
+    expect(page.get_by_role("link", name="Log of record 50")).to_have_attribute(
+        "href", "/dags/test/runs/test/tasks/each.ranges/mapped/0"
+    )
+    screen.check()
+
+
+def test_a_text_search_shows_its_progress_and_stops(tab, screen, monkeypatch):
+    monkeypatch.setattr("airflow_batch.engine.search.finding.STEP_SECONDS", -1000)
+    charge(tab, block_size=100)
+    page, held = screen.open(), []
+    page.route("**/search?*cursor=each*", lambda route: held.append(route))
+    found = screen.find("SO-0299")
+    expect(found.get_by_role("progressbar")).to_have_attribute("aria-valuenow", "33")
+    expect(found).to_contain_text("Searching… No record found so far, in 100 of 300.")
+    screen.check()
+    found.get_by_role("button", name="Stop").click()
+    expect(found.get_by_role("progressbar")).to_have_count(0)
+    expect(found.get_by_role("button", name="Find more")).to_be_focused()
+    assert len(held) == 1
+    page.unroute_all()
+    page.keyboard.press("Enter")
+    expect(found).to_contain_text("1 record found among 300.")
+
+
+def test_what_holds_a_run_up_is_said(tab, screen):
+    tab.run(loop(*BODY), {"items": HTML}, schema={"properties": {"items": {"type": "array"}}})
+    page = screen.open()
+    expect(page.get_by_role("heading", level=1)).to_have_text("This run did not start")
+    expect(page.locator(".error")).to_contain_text("The input does not suit")
+    expect(page.get_by_role("button", name="Retry")).to_have_count(0)
+    screen.check()
+
+    charge(tab)
+    tab.state, tab.dag["is_paused"] = "success", True
+    screen.open().get_by_role("button", name="Retry failed records").click()
+    expect(page.get_by_role("dialog")).to_contain_text("the retry will wait until you unpause it")
+    screen.check()
+    tab.set("queued", dict.fromkeys(["each.split", "each", "result"]))
+    expect(screen.open().get_by_role("heading", level=1)).to_have_text("Waiting, as the DAG is paused")
+    expect(page.get_by_role("button", name="16 failed")).to_be_visible()
+    screen.check()
