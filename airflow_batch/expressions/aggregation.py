@@ -4,8 +4,10 @@ The pass only sorts each record's values into its group's buffer. The arithmetic
 at a time: a buffer that has grown long is condensed into partial results, so memory follows the number of groups.
 """
 
+import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sized
+from copy import copy
 from itertools import chain, islice
 from typing import Any
 
@@ -23,7 +25,14 @@ from airflow_batch.expressions.tree import SCOPE, Tree, apply, literal, struct, 
 _BUFFERED_RECORDS = 500_000
 """Shared among the groups, though each may buffer 32 records, and none needs more than 512."""
 _RECORDS_BETWEEN_SWEEPS = 16_384
+_RECORDS_BETWEEN_WEIGHINGS = 1000
 _GROUPS_PER_BLOCK = 512
+_BLOCKS_PER_PART = 8
+_BYTES_PER_GROUP, _BYTES_PER_VALUE = 250, 50
+
+
+class TooManyGroupsError(Exception):
+    """The groups do not fit in memory. `Aggregation.parts` and `merged` give the same rows without holding them."""
 
 
 def _distinct(values: Block) -> set[Hashable]:
@@ -97,31 +106,114 @@ class Aggregation:
             return variable(f"value{len(self.scope_values) - 1}")
         return tree.over([self._lift(child) for child in tree.children]) if SCOPE in tree.free else tree
 
-    def rows(self, items: Array, *scope_values: Any) -> Iterator[Block]:
-        """One object for each group, in blocks. Without keys there is always one group."""
+    def rows(self, items: Array, *scope_values: Any, room: float = math.inf) -> Iterator[Block]:
+        """One object for each group, in blocks. Without keys there is always one group.
+
+        If the groups need more than `room` bytes, it raises `TooManyGroupsError` before it gives any row.
+        """
         groups: dict[Any, Block] = defaultdict(list, {} if self._key_count else {(): []})
         originals: dict[Hashable, Any] = {}
         summaries: dict[Hashable, list[Any]] = {}
-        unswept = 0
+        unswept = swept = unweighed = 0
         with reading(items) as blocks:
             for block in blocks:
                 self._collect(block, groups, originals, *scope_values)
                 unswept += len(block)
                 if unswept > max(_RECORDS_BETWEEN_SWEEPS, 4 * len(groups)):
                     self._sweep(groups, summaries)
-                    unswept = 0
+                    unswept, swept = 0, self._values_held(groups, summaries)
+                if (unweighed := unweighed + len(block)) > _RECORDS_BETWEEN_WEIGHINGS:
+                    unweighed = 0
+                    if self._weight(groups, summaries, originals, swept + unswept * self._width) > room:
+                        raise TooManyGroupsError
         all_keys, all_buffers = iter(groups), iter(groups.values())
         while keys := list(islice(all_keys, _GROUPS_PER_BLOCK)):
-            buffers = list(islice(all_buffers, _GROUPS_PER_BLOCK))
-            results = self._results(buffers)
-            for row, key in enumerate(keys if summaries else ()):
-                if summary := summaries.pop(key, None):
-                    for column, result in zip(results, self._finish(summary, buffers[row]), strict=True):
-                        column[row] = result
-            key_columns: Iterable[Iterable[Any]] = [keys] if self._key_count == 1 else zip(*keys, strict=True)
-            if originals:
-                key_columns = [[originals.get(key, key) for key in column] for column in key_columns]
-            yield self._objects(*key_columns, *results)
+            results = self._totals(keys, list(islice(all_buffers, _GROUPS_PER_BLOCK)), summaries)
+            yield self._objects(*self._key_columns(keys, originals), *results)
+
+    def parts(self, items: Array, *scope_values: Any) -> Iterator[tuple[Block, list[Block]]]:
+        """For a few blocks at a time, the keys of their groups in order of first appearance, and their buffers."""
+        with reading(items) as blocks:
+            while several := list(islice(blocks, _BLOCKS_PER_PART)):
+                groups: dict[Any, Block] = defaultdict(list)
+                originals: dict[Hashable, Any] = {}
+                for block in several:
+                    self._collect(block, groups, originals, *scope_values)
+                if groups:
+                    columns = self._key_columns(list(groups), originals)
+                    yield list(zip(*columns, strict=True)) or [()], list(groups.values())
+
+    @property
+    def distinct_metrics(self) -> list[str]:
+        """The names of the metrics that count distinct values."""
+        return [name for name, function, _ in self._metrics if function == "count_distinct"]
+
+    def values_of(self, metric: str, buffers: list[Block]) -> list[Block]:
+        """The values that each of these buffers has for a metric, nulls included."""
+        column = next(column for name, _, column in self._metrics if name == metric)
+        return [buffer[column :: self._width] for buffer in buffers]
+
+    def merged(
+        self, chunks: Iterable[Iterable[tuple[Hashable, Block]]], distinct_counts: Mapping[str, Iterator[int]]
+    ) -> Iterator[tuple[list[int], Block]]:
+        """The rows of groups whose parts come one after another, each with the number of its first part.
+
+        A part is its group's identity, and a list of its keys, its buffer and its number. The results of the
+        `distinct_metrics` are given, in the same order of groups. So only one group is held for long.
+        """
+        plain = copy(self)
+        plain._metrics = [
+            (name, "count", None) if name in distinct_counts else (name, *rest) for name, *rest in self._metrics
+        ]
+        firsts: dict[Hashable, Block] = {}
+        summaries: dict[Hashable, list[Any]] = {}
+
+        def finished() -> tuple[list[int], Block]:
+            keys, buffers, numbers = zip(*firsts.values(), strict=True)
+            results = plain._totals(list(firsts), list(buffers), summaries)
+            for position, (name, _, _) in enumerate(self._metrics):
+                if name in distinct_counts:
+                    results[position] = list(islice(distinct_counts[name], len(firsts)))
+            return list(numbers), self._objects(*zip(*keys, strict=True), *results)
+
+        for chunk in chunks:
+            for group, part in chunk:
+                if (first := firsts.setdefault(group, part)) is not part:
+                    first[1] += part[1]
+            group, unfinished = firsts.popitem()
+            if firsts:
+                yield finished()
+            firsts = {group: unfinished}
+            plain._sweep({group: unfinished[1]}, summaries)
+        if firsts:
+            yield finished()
+
+    def _key_columns(self, keys: list[Any], originals: dict[Hashable, Any]) -> Iterable[Iterable[Any]]:
+        columns: Iterable[Iterable[Any]] = [keys] if self._key_count == 1 else zip(*keys, strict=True)
+        return [[originals.get(key, key) for key in column] for column in columns] if originals else columns
+
+    def _totals(self, keys: list[Any], buffers: list[Block], summaries: dict[Hashable, list[Any]]) -> list[Block]:
+        """For each metric, its value for each of these groups."""
+        results = self._results(buffers)
+        for row, key in enumerate(keys if summaries else ()):
+            if summary := summaries.pop(key, None):
+                for column, result in zip(results, self._finish(summary, buffers[row]), strict=True):
+                    column[row] = result
+        return results
+
+    def _values_held(self, groups: dict[Hashable, Block], summaries: dict[Hashable, list[Any]]) -> int:
+        held = sum(map(len, groups.values()))
+        if self.distinct_metrics:  # A value in a set takes about twice the room of one in a list.
+            held += 2 * sum(len(part) for summary in summaries.values() for part in summary if type(part) is set)
+        return held
+
+    def _weight(self, groups: dict[Any, Block], summaries: Sized, originals: Sized, values: int) -> float:
+        """Roughly the bytes that the groups take, if their keys and values are as long as those of the newest one."""
+        key, buffer = next(reversed(groups.items()))
+        sample = buffer[-self._width :] or [None]
+        per_key, per_value = _BYTES_PER_GROUP + len(repr(key)), _BYTES_PER_VALUE + len(repr(sample)) / len(sample)
+        per_summary = _BYTES_PER_GROUP * len(self._metrics)
+        return (len(groups) + 2 * len(originals)) * per_key + len(summaries) * per_summary + values * per_value
 
     def _sweep(self, groups: dict[Hashable, Block], summaries: dict[Hashable, list[Any]]) -> None:
         long = min(max(_BUFFERED_RECORDS // len(groups), 32), 512) * self._width

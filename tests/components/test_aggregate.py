@@ -1,5 +1,6 @@
 import tracemalloc
 from decimal import Decimal
+from random import Random
 
 import pytest
 from hypothesis import given, settings
@@ -8,9 +9,11 @@ from hypothesis import strategies as st
 from airflow_batch.errors import BatchError
 from airflow_batch.expressions import aggregation, parse_expression, search
 from airflow_batch.expressions.aggregation import Aggregation, parse_metric
+from airflow_batch.expressions.operators import equal
 from airflow_batch.values import LazyList
 from tests.support.expressions import Blocks, exact
 from tests.support.running import loop, run, stage
+from tests.support.spilling import run_stage, spilling
 
 
 def aggregated(folder, items, **config):
@@ -53,6 +56,7 @@ def test_in_a_loop(tmp_path):
         ([], {"metrics": {"m": "sum(v) / 2"}}, "must be one call"),
         ([], {"metrics": {"m": "sum()"}}, "takes 1 argument"),
         ([], {"group_by": {"m": "v"}, "metrics": {"m": "count()"}}, "names both"),
+        ([{"shop": 1}], {"group_by": {"m": "shpo"}}, "group_by.m: no item has the key shpo. Did you mean 'shop'"),
         ([], {}, "needs `metrics`"),
         (5, {"metrics": {"m": "count()"}}, "items must be a list"),
         ([1, "2"], {"metrics": {"m": "sum(@)"}}, 'metrics.m: sum.. needs numbers, but got the string "2"'),
@@ -90,6 +94,28 @@ def test_metrics_agree_with_the_functions_however_the_items_are_cut(random):
         assert exact(rows_of(Blocks(items, [random.randint(1, 90)]), keys, metrics)) == exact(expected)
 
 
+@pytest.mark.parametrize("seed", range(10))
+def test_spilled_groups_give_the_same_rows(seed, monkeypatch):
+    random = Random(seed)
+    monkeypatch.setattr(aggregation, "_BUFFERED_RECORDS", 1)
+    many = [*range(30), 2.0, True, None, "2", [1, {"a": 2.0}], [1.0, {"a": 2}], "long " * 40]
+    choices = {
+        "k": many + ["frequent"] * 40,
+        "j": [1, None],
+        "v": [None, 3, 0.1, 2**70, Decimal("0.1234567890123456789")],
+    }
+    items = [{"w": random.choice(many)} | {k: random.choice(v) for k, v in choices.items()} for _ in range(300)]
+    metrics = ["count()", "count(w)", "count_distinct(w)", "count_distinct(v)", "sum(v)", "avg(v)", "min(v)", "max(v)"]
+    config = {
+        "group_by": {key: key for key in ["k", "j"][: seed % 3]},
+        "metrics": {metric: metric for metric in random.sample(metrics, random.randint(seed % 3 == 0, 8))},
+    }
+    expected = run_stage("aggregate", config, items=items)
+    with spilling() as queries:
+        assert equal(run_stage("aggregate", config, items=Blocks(items, [7, 30])), expected)
+    assert queries
+
+
 def test_memory_does_not_follow_the_items():
     class Generated(LazyList):
         def blocks(self):
@@ -114,3 +140,5 @@ def test_a_field_named_item_is_told_from_a_filters_habit(tmp_path):
     assert total("sum(item.price)", []) == total("sum(@.item.price)", [{"price": 2}]) == 0
     with pytest.raises(BatchError, match="so write price;"):
         total("sum(item.price)", [{"price": 2}])
+    with pytest.raises(BatchError, match="so write price;"):
+        total("sum(item.price)", [{"note": "@.item"}])

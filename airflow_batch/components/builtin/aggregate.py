@@ -1,17 +1,25 @@
+"""The `aggregate` component."""
+
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Annotated, Any, ClassVar
 
 from airflow_batch.components.base import Component, Compute, Expression, Items, Operation, Placement, StageContext
-from airflow_batch.expressions import MissingPathError, references
-from airflow_batch.expressions.aggregation import Aggregation, parse_metric
+from airflow_batch.components.whole_lists import list_of
+from airflow_batch.expressions import MissingPathError, check_columns, references, require_key
+from airflow_batch.expressions.aggregation import Aggregation, TooManyGroupsError, parse_metric
+from airflow_batch.expressions.slips import is_bare_item
 from airflow_batch.expressions.tree import ROOT, Tree, as_array, invoke, unquote
+from airflow_batch.services.spilling import grouping
+from airflow_batch.services.spilling.items import columns_of
+from airflow_batch.services.spilling.scratch import spill_memory
 
 
 class Aggregate(Component):
-    """Counts and sums a list of any length by group, in one pass.
+    """Counts and sums a list of any length by group.
 
     The output has one object for each group, in order of first appearance, with its keys and its metrics. Without
-    `group_by`, it is the one object for the whole list. Memory follows the number of groups, not of items.
+    `group_by`, it is the one object for the whole list. Groups that do not fit in memory spill to the disk.
     """
 
     items: Items
@@ -57,19 +65,31 @@ class Aggregate(Component):
     def bind(cls, context: StageContext) -> Operation:
         keys, metrics = _expressions(context, "group_by"), _expressions(context, "metrics")
         aggregation = Aggregation(keys, metrics)
-        paths = (path for tree in (*keys.values(), *metrics.values()) for path in references(tree, ROOT))
+        trees = [*keys.values(), *metrics.values()]
+        with_bare_item = [tree for tree in trees if any(map(is_bare_item, tree.walk()))]
+        paths = (path for tree in with_bare_item for path in references(tree, ROOT))
         within_item = next((path for path in paths if len(path) > 1 and path[0] == "item"), None)
 
-        def aggregate(*arguments: Any) -> Any:
-            if within_item and "@.item" not in str(context.config):
-                _check_has_item(arguments[0], within_item)
-            blocks = aggregation.rows(*arguments)
+        def in_memory(items: Any, *scope_values: Any) -> Any:
+            blocks = aggregation.rows(items, *scope_values, room=spill_memory())
             if not keys:
                 return next(blocks)[0]
             output = context.new_list()
             for block in blocks:
                 output.extend(block)
             return output.finish()
+
+        def aggregate(items: Any, *scope_values: Any) -> Any:
+            if within_item:
+                _check_has_item(items, within_item)
+            for tree in trees:
+                check_columns(tree, columns_of(items))
+            for name, key in keys.items():
+                require_key(items, key, f"group_by.{name}")
+            with suppress(TooManyGroupsError):
+                return in_memory(items, *scope_values)
+            rows = list_of(grouping.aggregate(aggregation, items, *scope_values), context)
+            return rows if keys else next(iter(rows))
 
         return Compute(invoke(aggregate, as_array(context.trees["items"], "items"), *aggregation.scope_values))
 
