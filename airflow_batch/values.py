@@ -167,7 +167,8 @@ _NUMBER_SHAPES = bytes.maketrans(b"123456789.E", b"0000000000e")
 def may_have_long_numbers(json: bytes) -> bool:
     """False if floats are sure to hold all the digits: no number has over 15 of them, or is as small as 1e-100."""
     shapes = json.translate(_NUMBER_SHAPES)
-    return b"0000000000000000" in shapes or b"e-000" in shapes
+    # For short patterns, `rfind` is about three times as fast as `in`.
+    return shapes.rfind(b"0000000000000000") >= 0 or shapes.rfind(b"e-000") >= 0
 
 
 _short_encoder = msgspec.json.Encoder(enc_hook=_expand, decimal_format=refuse_long_number)
@@ -181,26 +182,26 @@ def encode_block(block: list[Any]) -> tuple[bytes, bool]:
         return encode_lines(block), False
 
 
-def _decoder_for(json: bytes | str | msgspec.Raw) -> msgspec.json.Decoder[Any]:
-    # Searching costs less than calling Python for each float, unless the text is too short to have many.
-    if isinstance(json, bytes) and len(json) > 200 and not may_have_long_numbers(json):
-        return FLOAT_DECODER
-    return EXACT_DECODER
+def floats_suffice(json: bytes) -> bool:
+    """Whether to use `FLOAT_DECODER`. The other calls Python for each float, which costs nothing if there is none."""
+    return b"." in json and not may_have_long_numbers(json)
 
 
 def decode(json: bytes | str | msgspec.Raw) -> Any:
     """The value of a JSON text, with all the digits of its numbers."""
-    return _decoder_for(json).decode(json)
+    if isinstance(json, bytes) and len(json) > 200 and floats_suffice(json):  # A short text is not worth the search.
+        return FLOAT_DECODER.decode(json)
+    return EXACT_DECODER.decode(json)
 
 
 def decode_lines(lines: bytes) -> list[Any]:
-    return _decoder_for(lines).decode_lines(lines)
+    return (FLOAT_DECODER if floats_suffice(lines) else EXACT_DECODER).decode_lines(lines)
 
 
 def lines_decoder(kind: Any) -> Callable[[bytes], list[Any]]:
     """A `decode_lines` for a msgspec type, such as a `TypedDict` of only the fields that are needed, each as `Any`."""
     exact, fast = msgspec.json.Decoder(kind, float_hook=_fractional), msgspec.json.Decoder(kind)
-    return lambda lines: (exact if may_have_long_numbers(lines) else fast).decode_lines(lines)
+    return lambda lines: (fast if floats_suffice(lines) else exact).decode_lines(lines)
 
 
 def indented(json: bytes) -> bytes:

@@ -1,7 +1,9 @@
 """A stage's output as it travels through XCom: plain JSON where that is small and safe, and a reference otherwise."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from decimal import Decimal
+from itertools import chain
 from typing import Any
 
 from airflow_batch.errors import BatchError
@@ -9,7 +11,7 @@ from airflow_batch.lists.packing import Packed, pack, unpack
 from airflow_batch.lists.streaming import json_within
 from airflow_batch.lists.writing import INLINE_BYTES
 from airflow_batch.store import Store, open_store
-from airflow_batch.values import LazyList, decode, kind_of, preview
+from airflow_batch.values import FLOAT_DECODER, LazyList, decode, encode, kind_of, preview
 
 MARK = "$airflow_batch"
 # Airflow's serializer refuses or interprets these keys, and would turn a user's data into an object.
@@ -34,8 +36,11 @@ def exact_xcom(value: Any, store: Store, folder: str) -> dict[str, Any]:
 
 
 def readable_xcom(exact: dict[str, Any]) -> Any:
-    """The plain value, if XCom can hold it as it is."""
-    return value if exact[MARK] == "json" and survives_xcom(value := decode(exact["json"])) else exact
+    """The plain value, if XCom can hold it. Like a handler, the task that reads it gets floats for long numbers."""
+    with suppress(ValueError):  # A number is too large for any float.
+        if exact[MARK] == "json" and survives_xcom(value := FLOAT_DECODER.decode(exact["json"])):
+            return value
+    return exact
 
 
 def resolve(value: Any) -> Any:
@@ -48,11 +53,18 @@ def resolve(value: Any) -> Any:
     return unpack(store.require(value["key"], Packed), store)
 
 
-def records(value: Any) -> Iterator[Any]:
-    """Iterates a stage's list from its XCom, be that the list itself or a reference to one of any length."""
+def records(value: Any, *, exact: bool = False) -> Iterator[Any]:
+    """Iterates a stage's list from its XCom, be that the list itself or a reference to one of any length.
+
+    A number with more digits than a float holds is the nearest float. With `exact`, a reference gives a `Decimal`.
+    """
     if not isinstance(items := resolve(value), list | LazyList):
         raise BatchError(f"records() needs a list or a reference to one, but got {kind_of(items)}: {preview(items)}")
-    return iter(items)
+    if exact or items is value:
+        return iter(items)
+    if isinstance(items, list):
+        return iter(FLOAT_DECODER.decode(encode(items)))
+    return chain.from_iterable(map(FLOAT_DECODER.decode_lines, items.lines()))
 
 
 def survives_xcom(value: Any) -> bool:

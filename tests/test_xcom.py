@@ -1,4 +1,5 @@
 import json
+from decimal import Decimal
 
 import pytest
 
@@ -24,6 +25,13 @@ def test_a_small_value_stays_plain(through_xcom):
 def test_what_xcom_cannot_hold_comes_back_as_it_was(value, through_xcom):
     assert MARK in (xcom := through_xcom([value]))
     assert plain(resolve(xcom)) == list(records(xcom)) == [value]
+
+
+@pytest.mark.parametrize("count", [1, 5000])
+def test_a_task_gets_floats_for_long_numbers_unless_it_asks_for_their_digits(count, through_xcom):
+    amounts = [Decimal("12345678901234567.89")] * count
+    assert list(records(through_xcom(amounts))) == [1.2345678901234568e16] * count
+    assert list(records(exact_xcom(amounts, xcom.open_store(), "here"), exact=True)) == amounts
 
 
 @pytest.mark.parametrize("value", [5, {MARK: "stored", "key": "../secret.json"}])

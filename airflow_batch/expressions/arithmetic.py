@@ -23,14 +23,19 @@ ROUNDER = 1.5 * 2**52
 """Adding this and taking it away rounds a float to a whole number, several times as fast as `round` does."""
 
 _PRODUCTS = Context(PRODUCT_DIGITS, Emin=PRODUCT_DIGITS - MAX_DIGITS)
+_MOST_FLOAT_DIGITS = 17
 _SHORT = frozenset({int, float})
 
 
 def fractional(number: Decimal) -> Number:
     """A result of numbers that were not all integers: a float, unless that would lose digits."""
-    if as_decimal(nearest := float(number)) == number:
+    number = number.normalize(UNROUNDED)
+    text = str(number)
+    if "." in text and "E" not in text and len(text.lstrip("-0.")) > _MOST_FLOAT_DIGITS + len("."):
+        return number
+    if repr(nearest := float(text)) == text or as_decimal(nearest) == number:
         return nearest + 0.0  # There is no use for a negative zero.
-    return exact_number(number.normalize(UNROUNDED))
+    return exact_number(number)
 
 
 def nearest_quotient(left: Number, right: Number) -> float:
@@ -106,7 +111,9 @@ def multiply(left: Any, right: Any) -> Any:
             if abs(result := left * right) <= LARGEST:
                 return result
         elif type(right) is float and abs(left) < 1_000_000_000:
-            return multiply(right, left) if abs(right) < 1e9 else _calculate("*", left, right)
+            b = right * 1e6 + ROUNDER - ROUNDER
+            if b / 1e6 == right and abs(units := left * b) < EXACT:
+                return units / 1e6 + 0.0
     return _calculate("*", left, right)
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from airflow_batch.expressions.ordering import position_of, sort_key
+from airflow_batch.expressions.ordering import keys_within, sort_key
 from airflow_batch.expressions.streams import Array, Block, reading
 from airflow_batch.expressions.sums import finish_average, finish_sum, merge_totals, total
 
@@ -26,7 +26,10 @@ def _best(choose: Callable[..., Any], values: Block) -> Block:
 def extreme(choose: Callable[..., Any], values: Array) -> Any:
     """The `min` or the `max`."""
     if type(values) is list:
-        return values[position_of(choose, values, choose.__name__)] if values else None
+        if not values:
+            return None
+        keys = keys_within(values, choose.__name__)
+        return choose(values) if keys is values else values[keys.index(choose(keys))]
     best: Block = []
     with reading(values) as blocks:
         for block in blocks:

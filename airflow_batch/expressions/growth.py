@@ -99,7 +99,7 @@ def _size(value: Any, known: dict[int, int]) -> int:
     if type(value) is not list and type(value) is not dict:
         return _VALUE_BYTES
     if id(value) not in known:
-        members = value if type(value) is list else [*value, *value.values()]
+        members = [*value, *value.values()] if isinstance(value, dict) else value
         distinct = dict(zip(map(id, members), members, strict=True))
         counts = Counter(map(id, members)).items()
         known[id(value)] = _VALUE_BYTES + sum(_size(distinct[key], known) * count for key, count in counts)

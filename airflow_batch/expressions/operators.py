@@ -7,16 +7,16 @@ from decimal import Decimal
 from itertools import zip_longest
 from typing import Any
 
-from airflow_batch.dates import instant
 from airflow_batch.errors import did_you_mean
 from airflow_batch.expressions.errors import InvalidTypeError, MissingPathError, described
-from airflow_batch.expressions.ordering import sort_key
+from airflow_batch.expressions.ordering import comparable_texts, sort_key
 from airflow_batch.expressions.streams import item_at
 from airflow_batch.values import NUMBERS, LazyList
 
 SELF_KEYED = frozenset({str, int, float, Decimal, type(None)})
 """The types that Python compares and hashes as JSON does. It takes true for 1."""
 
+_SHORTEST_TIME = len("2026-01-31T09:30Z")
 _ABSENT = object()
 _ORDERINGS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 
@@ -49,9 +49,8 @@ def identity(value: Any) -> Hashable:
 
 def order(symbol: str, left: Any, right: Any) -> bool | None:
     if type(left) is str and type(right) is str:
-        # `instant` gives back the very same text unless that is a time with a zone.
-        if (first := instant(left)) is not left and (second := instant(right)) is not right:
-            left, right = first, second
+        if len(left) >= _SHORTEST_TIME and len(right) >= _SHORTEST_TIME:
+            left, right = comparable_texts(left, right)
         return bool(_ORDERINGS[symbol](left, right))
     kinds = {type(left), type(right)}
     if kinds <= NUMBERS:

@@ -1,6 +1,5 @@
 """The order of values: numbers as they are written, times with a zone by instant, and other text by code point."""
 
-from collections.abc import Callable
 from decimal import Decimal
 from typing import Any
 
@@ -73,10 +72,16 @@ def keys_within(values: list[Any], name: str) -> list[Any]:
     return sort_keys(values, name)
 
 
-def position_of(choose: Callable[..., Any], values: list[Any], name: str) -> int:
-    """Where the first `min` or `max` of some values is."""
-    keys = keys_within(values, name)
-    return keys.index(choose(keys))
+def comparable_texts(left: str, right: str) -> tuple[str, str]:
+    """The instants of two times with a zone. Any other two texts, of six characters or more, stay as they are."""
+    is_one_zone = left[-1] == right[-1] == "Z" or (left[-6:] == right[-6:] and left[-6] in "+-")
+    # The two characters are the marks before the hour and before the fraction.
+    if is_one_zone and len(left) == len(right) and left[10:20:9] == right[10:20:9]:
+        return left, right
+    # `instant` gives back the very same text unless that is a time with a zone.
+    if (first := instant(left)) is not left and (second := instant(right)) is not right:
+        return first, second
+    return left, right
 
 
 def _are_spelt_alike(texts: list[str]) -> bool:

@@ -34,8 +34,8 @@ def guarded(tree: Tree) -> Tree:
             if (field := tree.children[side]).spelling == "quoted" and _may_be_text(tree, field):
                 return invoke(partial(_equal_to_field, field.value, side), *tree.children)
     if tree.kind == "call" and tree.value == "contains" and tree.children[1].spelling == "quoted":
-        check = partial(_field_to_find, tree.children[1].value)
-        return tree.over([first, invoke(check, *tree.children)]) if _is_path(first) else tree
+        sought = invoke(partial(_field_to_find, tree.children[1].value), *tree.children)
+        return tree.over([first, sought]) if _is_path(first) else tree
     if tree.kind == "call" and tree.value in _KEYED_FUNCTIONS:
         block = tree.children[1]
         if paths := list(_key_paths(block.children[1], block.binds[0])):

@@ -19,7 +19,7 @@ from airflow_batch.values import (
     LazyList,
     decode_lines,
     encode_block,
-    may_have_long_numbers,
+    floats_suffice,
 )
 
 INLINE_BYTES = 64 * 1024
@@ -69,7 +69,7 @@ class SegmentWriter:
     def add_lines(self, lines: bytes, count: int, short_numbers: bool = False) -> None:
         """`short_numbers` promises that floats hold all the numbers, which saves searching for long ones."""
         if count:
-            short_numbers = short_numbers or not may_have_long_numbers(lines)
+            short_numbers = short_numbers or floats_suffice(lines)
             self._write(lines, count, short_numbers)
             if self._folds or self._lists:
                 self._push_down((FLOAT_DECODER if short_numbers else EXACT_DECODER).decode_lines(lines))
