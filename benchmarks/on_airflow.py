@@ -24,6 +24,8 @@ from benchmarks.peers import formats
 from benchmarks.pipelines import FAILING, FILES, TUTORIAL
 from dev.local_airflow import DagRun, LocalAirflow
 
+ONE_TASK = {**FILES, "name": "files-in-one-task", "tasks": "one"}
+
 
 class RunFailedError(BenchError):
     pass
@@ -37,7 +39,7 @@ def start_airflow(bench: Bench) -> Iterator[LocalAirflow]:
     parallel = deepcopy(TUTORIAL)
     parallel["name"] += "-parallel"
     parallel["stages"][0]["config"]["parallel"] = True
-    for pipeline in (FILES, TUTORIAL, FAILING, parallel):
+    for pipeline in (FILES, ONE_TASK, TUTORIAL, FAILING, parallel):
         (dags / f"{pipeline['name']}.pipeline.json").write_text(json.dumps(pipeline))
     with LocalAirflow(folder / "home", dags, env=ENVIRONMENT) as airflow:
         yield airflow

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from benchmarks.harness import Bench, Measure, Row, check_agreement, faster, row
-from benchmarks.on_airflow import Dag, RunFailedError, start_airflow
+from benchmarks.on_airflow import ONE_TASK, Dag, RunFailedError, start_airflow
 from dev.local_airflow import AirflowError
 
 PEERS = {
@@ -15,7 +15,8 @@ PEERS = {
     "one-task-jmespath": "One task with jmespath.search",
     "task-loops": "@task loops",
 }
-FILES = "batch-processing-files"
+FILES, ONE = "batch-processing-files", ONE_TASK["name"]
+IN_ONE = 'Tutorial with "tasks": "one"'
 
 
 def _warm(bench: Bench, dag_id: str, count: int, limit: float = 1800) -> Dag:
@@ -76,14 +77,20 @@ def tab(bench: Bench) -> Iterator[Row]:
     yield row(case, large, "Itself, on 1,000", small, "at most 2x the time", met)
 
 
+# Each case with one task follows that of the default layout, whose peer it shares and does not run again.
 CASES = {
     "eight": Case("Tutorial as run input, sequential", 8, "batch-processing", "expand-items", None),
+    "few": Case("Tutorial", 8, FILES, "expand-items", None),
+    "few-in-one": Case(IN_ONE, 8, ONE, "expand-items", 1),
     "items": Case("Tutorial", 1000, FILES, "expand-items", 20, repeat=1),
+    "items-in-one": Case(IN_ONE, 1000, ONE, "expand-items", 80),
     "input": Case("Tutorial as run input", 1000, "batch-processing-parallel", "expand-items", 15, repeat=1),
     "chunks": Case("Tutorial", 100_000, FILES, "expand-chunks", 1.3),
+    "chunks-in-one": Case(IN_ONE, 100_000, ONE, "expand-chunks", 4),
     "upstream": Case("ForEachOperator.over an upstream task", 100_000, "upstream", "expand-chunks", None),
     "operators": Case("Three operators in a hand-written DAG", 100_000, "operators", "task-loops", 1),
     "json": Case("Tutorial", 10_000_000, FILES, "one-task-json", 2.5, repeat=1),
+    "json-in-one": Case(IN_ONE, 10_000_000, ONE, "one-task-json", 4, repeat=1),
     "jmespath": Case("Tutorial", 10_000_000, FILES, "one-task-jmespath", 8, repeat=1),
     "tab": tab,
     "million": million,  # Last, because its peer may take Airflow down with it.
