@@ -178,9 +178,10 @@ class LocalAirflow:
         if self.dag(dag_id)["is_paused"]:
             self.request("PATCH", f"/dags/{dag_id}", json={"is_paused": False})
 
-    def trigger(self, dag_id: str, conf: dict[str, Any] | None = None) -> "DagRun":
+    def trigger(self, dag_id: str, conf: dict[str, Any] | None = None, run_id: str | None = None) -> "DagRun":
         self.unpause(dag_id)
-        created = self.request("POST", f"/dags/{dag_id}/dagRuns", json={"logical_date": None, "conf": conf or {}})
+        body = {"logical_date": None, "conf": conf or {}, "dag_run_id": run_id}
+        created = self.request("POST", f"/dags/{dag_id}/dagRuns", json=body)
         return DagRun(self, dag_id, created["dag_run_id"])
 
     @property
@@ -205,8 +206,8 @@ class DagRun:
 
         return self.airflow.until(f"the run of {self.dag_id}", ended, timeout, pause=0.5)
 
-    def xcom(self, task_id: str = "result", map_index: int = -1) -> Any:
-        entry = self.get(f"/taskInstances/{task_id}/xcomEntries/return_value", map_index=map_index)
+    def xcom(self, task_id: str = "result", map_index: int = -1, key: str = "return_value") -> Any:
+        entry = self.get(f"/taskInstances/{task_id}/xcomEntries/{key}", map_index=map_index)
         return entry and entry["value"]
 
     def tasks(self, task_id: str | None = None) -> list[dict[str, Any]]:

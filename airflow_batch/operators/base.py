@@ -8,11 +8,14 @@ from typing import Any, Self
 
 from airflow.sdk import BaseOperator, Context, TaskInstanceState
 from airflow.sdk.exceptions import AirflowFailException, AirflowRescheduleException
+from airflow.sdk.log import mask_secret
 
 from airflow_batch.engine.run import Run, begin_redrive
+from airflow_batch.engine.secret_inputs import offer_input
 from airflow_batch.engine.state.manifest import StoredRun
 from airflow_batch.errors import BatchError, Interrupted, NotReadyError, StoreError
 from airflow_batch.operators.compat import sdk_in_child_processes
+from airflow_batch.operators.params import given_input
 from airflow_batch.operators.sources import keep_in_store
 from airflow_batch.pipeline import Pipeline
 from airflow_batch.store import Store, open_store
@@ -41,6 +44,13 @@ class Definition:
     @property
     def has_own_retries(self) -> bool:
         return "retries" in (self.pipeline.spec.airflow.get("default_args") or {})
+
+    def offer_secrets(self, context: Context) -> None:
+        """Has the input's secrets masked in the log. Workers that share no Fernet key also read them from here."""
+        if self.is_file:
+            given = given_input(self.pipeline, context["dag_run"].conf or {})
+            for text in offer_input(context["dag_run"].run_id, self.pipeline, given):
+                mask_secret(text)
 
     def to_pin(self, store: Store) -> Pipeline | None:
         """The file as it is now, for a run that starts or is redriven."""
@@ -97,6 +107,7 @@ def _die_of_segfaults() -> None:
 
 class BatchOperator(BaseOperator):
     ui_color = "#dcecf8"
+    definition: Definition | None = None
     custom_operator_name: str
     """What Airflow shows instead of the class's name, if it is set."""
     _is_working = False
@@ -105,6 +116,8 @@ class BatchOperator(BaseOperator):
         _die_of_segfaults()
         self._is_working = True
         try:
+            if self.definition:
+                self.definition.offer_secrets(context)
             with sdk_in_child_processes():
                 return self.work(context)
         except NotReadyError as error:

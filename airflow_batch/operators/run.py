@@ -63,6 +63,8 @@ def schedule_of(context: Context) -> Schedule:
 class ResultOperator(BatchOperator):
     """Follows every stage: returns the run's result and moves its watermark, or fails with the reasons."""
 
+    definition: Definition
+
     def __init__(self, *, definition: Definition, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.definition = definition

@@ -26,6 +26,8 @@ class PipelineOperator(BatchOperator):
     A retry resumes the run. A clear redrives it, unless the task had left nothing undone: then it starts afresh.
     """
 
+    definition: Definition
+
     def __init__(self, *, definition: Definition, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.definition = definition

@@ -20,6 +20,8 @@ def split_task_id(task_id: str) -> str:
 
 
 class StageTask(BatchOperator):
+    definition: Definition
+
     def __init__(self, *, definition: Definition, stage_id: str, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.definition = definition

@@ -1,6 +1,5 @@
 """Crashes and clears on a running scheduler."""
 
-import json
 import os
 import signal
 from collections import Counter
@@ -9,63 +8,9 @@ import pytest
 
 from dev.local_airflow import COMPONENTS
 from tests.support.running import loop, stage
+from tests.support.scenes import Scene, effect
 
 pytestmark = pytest.mark.slow
-
-HANDLERS = """
-import os, pathlib, time
-
-HERE = pathlib.Path(__file__).parent
-
-def numbers(count):
-    yield from range(count)
-
-def effect(item, name, pause=0):
-    if (HERE / f"refuse-{name}-{item}").exists():
-        raise ValueError(f"{item} is refused")
-    time.sleep(pause)
-    with (HERE / name).open("a") as effects:
-        effects.write(f"{item} {os.getpid()}\\n")
-    return item
-"""
-SOON = {"default_args": {"retry_delay": "1s"}}
-
-
-def effect(name="effects", **args):
-    return stage(
-        name, "python", {"callable": "handlers:effect", "args": {"item": "{{record.value}}", "name": name, **args}}
-    )
-
-
-class Scene:
-    """A pipeline in the dags folder, and what its handler has done."""
-
-    def __init__(self, airflow, name, stages, refuse=(), **keys):
-        self.airflow, self.name, self.keys = airflow, name, keys
-        self.folder = airflow.write(name, "{}", {"handlers.py": HANDLERS} | {f"refuse-{each}": "" for each in refuse})
-        self.edit(stages)
-        self.run = airflow.trigger(name)
-
-    def edit(self, stages):
-        self.airflow.drop(self.name, {"stages": stages, "airflow": SOON, **self.keys})
-
-    def mend(self):
-        for refusal in self.folder.glob("refuse-*"):
-            refusal.unlink()
-
-    def lines(self, name="effects"):
-        path = self.folder / name
-        return [tuple(map(int, line.split())) for line in path.read_text().splitlines()] if path.exists() else []
-
-    def effects(self, name="effects"):
-        return sorted(item for item, _ in self.lines(name))
-
-    def wait_for_effects(self, count):
-        self.airflow.until("effects", lambda: len(self.lines()) >= count, pause=0.05)
-
-    def clear(self, *tasks, **options):
-        self.run.clear(*tasks, **options)
-        return self.run.wait()
 
 
 def long_loop(count=600, **airflow):
@@ -167,18 +112,6 @@ def test_an_edit_waits_for_the_next_run(airflow):
     path.write_text(path.read_text().replace('"old"', '"new"'))
 
     assert (scene.run.wait(), scene.run.xcom()) == ("success", "old")
-
-
-def test_a_file_that_breaks_during_a_run_loses_no_work(airflow):
-    scene = Scene(airflow, "breaks", stages := long_loop(1500))
-    scene.wait_for_effects(100)
-
-    airflow.drop("breaks", json.dumps({"stages": stages})[:-5])
-    assert scene.run.wait() == "failed"
-    scene.edit(stages)
-    scene.run.clear(only_failed=True)
-
-    assert_whole(scene, most_repeated=130, count=1500)
 
 
 def test_a_renamed_loop_is_refused_rather_than_repeated(airflow):

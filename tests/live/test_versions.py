@@ -3,13 +3,13 @@
 import json
 import shutil
 import zipfile
-from urllib.parse import quote
 
 import pytest
 
 from airflow_batch import DAG_TAG
 from tests.support.airflow import ROOT, TestAirflow
 from tests.support.running import loop, stage
+from tests.support.scenes import tab
 
 pytestmark = pytest.mark.slow
 
@@ -45,11 +45,6 @@ def airflow(tmp_path_factory):
 @pytest.fixture(scope="module")
 def runs(airflow):
     return {name: airflow.trigger(name) for name in ("batch-processing", "hand_written", "one", "zipped", "broken")}
-
-
-def tab(run, path, method="GET", **arguments):
-    url = f"{run.airflow.url}/batch/dags/{run.dag_id}/runs/{quote(run.run_id, safe='')}/{path}"
-    return run.airflow.api.request(method, url, **arguments).raise_for_status()
 
 
 def test_the_tutorial_and_a_hand_written_dag_run(airflow, runs):
@@ -92,7 +87,7 @@ def test_the_tab_shows_a_run_of_either_layout_and_redrives_it(airflow, runs):
 
     (airflow.home / "mended").touch()
     for run in both:
-        tab(run, "redrive", "POST", json={})
+        tab(run, "redrive", "POST", json={}).raise_for_status()
 
     for run in both:
         assert run.wait() == "success", run.log()

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import sys
+import threading
 from pathlib import Path
 
 from dev.local_airflow import LocalAirflow
@@ -33,6 +34,7 @@ class TestAirflow(LocalAirflow):
         (dags := folder / "dags").mkdir(parents=True, exist_ok=True)
         shutil.copy(ROOT / "dags" / "batch_pipelines.py", dags)
         super().__init__(folder / "home", dags, env=QUICK | (env or {}), prefix=prefix, python=PYTHON)
+        self._anchors, self._anchoring = 0, threading.Lock()
         self.write("anchor", ANCHOR)
 
     def write(self, name, pipeline, files=None):
@@ -40,20 +42,22 @@ class TestAirflow(LocalAirflow):
         text = pipeline if isinstance(pipeline, str) else json.dumps(pipeline)
         for file, content in {**(files or {}), f"{name}.pipeline.json": text}.items():
             (path := self.dags / name / file).parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(content, encoding="utf-8")
+            (draft := path.with_name(f".{path.name}")).write_text(content, encoding="utf-8")
+            draft.replace(path)  # Airflow may be reading it.
         return self.dags / name
 
     def parse(self):
         """Has the loader parsed again, and waits for that."""
         # A parse that is under way may have missed the latest files, so wait for one that has seen a new anchor.
-        self._anchors = getattr(self, "_anchors", 0) + 1
-        self.write("anchor", {**ANCHOR, "description": (mark := f"parse {self._anchors}")})
+        with self._anchoring:
+            self._anchors = mark = self._anchors + 1
+            self.write("anchor", {**ANCHOR, "description": str(mark)})
 
         def parsed():
             anchor = self.dag("anchor")
-            if anchor["description"] != mark:
+            if not (is_parsed := int(anchor["description"] or 0) >= mark):
                 self.api.put(f"/parseDagFile/{anchor['file_token']}")
-            return anchor["description"] == mark
+            return is_parsed
 
         self.until("the loader to be parsed", parsed, pause=1)
 
