@@ -267,6 +267,21 @@ def a_secret_input_reaches_the_handler_and_no_log(airflow, name, tasks):
     assert "s3cr3t-value" not in scene.run.log()
 
 
+@story("per_stage")
+def pausing_and_unpausing_are_answered_while_tasks_write_to_the_database(airflow, name, tasks):
+    scene = Scene(airflow, name, loop(effect(), items=SIX, parallel=True))
+    answers = set()
+
+    def pause_and_unpause():
+        for is_paused in (True, False):
+            answers.add(airflow.api.patch("/dags/anchor", json={"is_paused": is_paused}).status_code)
+        return len(scene.effects()) == 6
+
+    airflow.until("the loop's tasks", pause_and_unpause, pause=0.1)
+
+    assert (answers, scene.run.wait()) == ({200}, "success")
+
+
 @pytest.mark.parametrize("case", story.cases)
 def test_story(airflow, request, case):
     story.check(case, airflow, request.session)
