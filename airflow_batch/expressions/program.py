@@ -11,6 +11,7 @@ from airflow_batch.expressions.compiler import Compiler, compile_tree
 from airflow_batch.expressions.hoisting import hoist, run
 from airflow_batch.expressions.parsing import parse_expression
 from airflow_batch.expressions.pushdown import use_pushdowns
+from airflow_batch.expressions.shapes import with_columns
 from airflow_batch.expressions.slips import guarded
 from airflow_batch.expressions.tables import checked, row
 from airflow_batch.expressions.tree import Tree, apply, literal, struct, variable
@@ -67,14 +68,15 @@ class Program:
 
 def prepared(tree: Tree) -> Tree:
     """A bound tree, made ready to be compiled and then evaluated many times."""
-    return hoist(use_pushdowns(guarded(checked(simplify(tree)).tree)), repeated=True)
+    tree, _ = checked(simplify(tree))
+    return hoist(use_pushdowns(guarded(tree)), repeated=True)
 
 
 def evaluate(bound_tree: Tree) -> Any:
     """The value of a tree without variables. If that is itself a `LazyList`, its errors come when it is read."""
-    known = checked(simplify(bound_tree))
-    tree = use_pushdowns(guarded(known.tree))
-    return known.with_columns(tree.value if tree.kind == "literal" else run(tree, deferring=True))
+    tree, shape = checked(simplify(bound_tree))
+    tree = use_pushdowns(guarded(tree))
+    return with_columns(tree.value if tree.kind == "literal" else run(tree, deferring=True), shape)
 
 
 def search(text: str, data: Any) -> Any:
