@@ -32,7 +32,8 @@ def parse_condition(text: str, roots: Iterable[str] = ()) -> Tree:
     root = local(SCOPE)
     if further := {name: path(name, start=ROOT) for name in roots}:
         root = Tree("extend", (root, struct(further)))
-    return _Lowering(text, root).whole(read_expression(text))
+    # `calls` is a root of the conditions in a pipeline's tests.
+    return _Lowering(text, root).whole(read_expression(text, id_roots=("stages", "calls")))
 
 
 def parse_call(text: str, arities: Mapping[str, tuple[int, ...]]) -> tuple[str, list[Tree]]:

@@ -44,8 +44,9 @@ class _Lexer(_BaseLexer):  # type: ignore[misc]
     SIMPLE_TOKENS: ClassVar = _BaseLexer.SIMPLE_TOKENS | {"$": "root", "+": "plus", "-": "minus"}
     SIMPLE_TOKENS.update({"/": "times", "%": "times"})
 
-    def __init__(self, text: str, start: int) -> None:
+    def __init__(self, text: str, start: int, id_roots: tuple[str, ...] = ("stages",)) -> None:
         self._expression = self._chars = text
+        self._id_roots = id_roots
         self._position, self._length = start, len(text)
         self._current = text[start : start + 1] or None
 
@@ -87,7 +88,7 @@ class _Lexer(_BaseLexer):  # type: ignore[misc]
         """Tells apart what only its neighbours can, and joins what jmespath reads as several tokens."""
         kind, start, text = token["type"], token["start"], self._expression
         after_operand = bool(before) and before[-1]["type"] in _OPERAND_ENDS
-        if _expects_stage_id(before) and (match := _STAGE_ID.match(text, start)):
+        if _expects_stage_id(before, self._id_roots) and (match := _STAGE_ID.match(text, start)):
             return {**token, "type": "unquoted_identifier", "value": match[0], "joined_until": match.end()}
         if kind == "unquoted_identifier" and (match := _HYPHENATED.match(text, start)):
             spaced = match[0].replace("-", " - ")
@@ -107,8 +108,8 @@ class _Lexer(_BaseLexer):  # type: ignore[misc]
         raise ExpressionSyntaxError(pointing(message, self._expression, position)) from None
 
 
-def _expects_stage_id(before: list[Token]) -> bool:
-    if len(before) < 2 or before[-1]["type"] != "dot" or before[-2]["value"] != "stages":
+def _expects_stage_id(before: list[Token], roots: tuple[str, ...]) -> bool:
+    if len(before) < 2 or before[-1]["type"] != "dot" or before[-2]["value"] not in roots:
         return False
     return len(before) < 4 or before[-3]["type"] != "dot" or before[-4]["type"] in ("root", "current")
 
@@ -244,9 +245,9 @@ class _Parser(_BaseParser):  # type: ignore[misc]
         raise ExpressionSyntaxError(pointing(message, self._text, token["start"]))
 
 
-def read_expression(text: str) -> Node:
-    """jmespath's syntax tree of a whole text."""
-    return _Parser(text, _Lexer(text, 0).tokens(in_template=False), in_template=False).until("eof")
+def read_expression(text: str, id_roots: tuple[str, ...] = ("stages",)) -> Node:
+    """jmespath's syntax tree of a whole text. After `id_roots` comes a stage's id, which may have hyphens."""
+    return _Parser(text, _Lexer(text, 0, id_roots).tokens(in_template=False), in_template=False).until("eof")
 
 
 def read_template(text: str, opening: int) -> tuple[Node, int]:

@@ -5,6 +5,7 @@ import pytest
 from airflow_batch.columns import Column
 from airflow_batch.expressions import (
     ExpressionLimitError,
+    ExpressionSyntaxError,
     InvalidTypeError,
     MissingPathError,
     apply,
@@ -15,6 +16,7 @@ from airflow_batch.expressions import (
     fold_pushdowns,
     list_pushdown,
     literal,
+    parse_condition,
     parse_expression,
     require_key,
     search,
@@ -168,6 +170,13 @@ def test_slips_in_any_data(text, data, message):
 )
 def test_what_is_no_slip_in_any_data(text, data, expected):
     assert search(text, data) == compile_expression(text)(data) == expected
+
+
+def test_a_stage_id_follows_calls_only_in_a_condition():
+    scope = literal({"calls": {"send-refund": [7]}})
+    assert evaluate(bind(parse_condition("calls.send-refund[0]"), scope)) == 7
+    with pytest.raises(ExpressionSyntaxError, match="ambiguous"):
+        parse_expression("calls.total-calls.missed")
 
 
 def test_a_key_is_sought_only_until_it_is_found():
