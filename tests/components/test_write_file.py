@@ -6,11 +6,14 @@ import sys
 
 import pytest
 
+from airflow_batch.errors import BatchError
 from airflow_batch.formats.atomic import create
 from airflow_batch.formats.files import FileError
 from airflow_batch.formats.records import UnwritableError
 from airflow_batch.values import LazyList
 from tests.support.files import records, write
+from tests.support.running import loop, run, stage
+from tests.support.spilling import spilling
 
 FORMATS = ["json", "jsonl", "csv", "tsv", "parquet", "xlsx", "json.gz", "jsonl.zst", "csv.gz"]
 COLUMNS = {"id": "string", "price": "number", "count": "integer", "ok": "boolean", "day": "date"}
@@ -120,3 +123,67 @@ def test_an_impossible_place_is_explained(tmp_path, name, message):
     (tmp_path / "file").touch()
     with pytest.raises(FileError, match=message):
         write(tmp_path / name, 1)
+
+
+def write_each(folder, data, path, **config):
+    save = stage("save", "write_file", {"data": "{{input.data}}", "path": path, **config})
+    return run({"stages": [save]}, folder, input={"data": data, "base": f"{folder}/out"})
+
+
+@pytest.mark.parametrize(
+    ("extension", "forced"), [*((each, False) for each in FORMATS), ("csv", True), ("parquet", True)]
+)
+def test_a_file_for_each_path(tmp_path, extension, forced):
+    data = [{"year": f"y{n % 2}", "shop": ["é", "b\nc", "a"][n % 3], "n": f"row {n}"} for n in range(30)]
+    with spilling(forced):
+        output = write_each(tmp_path, data, "{{input.base}}/{{item.year}}/{{upper(item.shop)}}." + extension)
+    expected = {}
+    for record in data:
+        expected.setdefault(f"{tmp_path}/out/{record['year']}/{record['shop'].upper()}.{extension}", []).append(record)
+    assert output == {"files": [{"path": path, "count": 5} for path in sorted(expected)], "count": 30}
+    assert {str(path): records(path) for path in tmp_path.glob("out/*/*")} == expected
+
+
+def test_all_the_files_have_the_same_columns_and_types(tmp_path):
+    from pyarrow.parquet import read_schema
+
+    data = [{"m": 1, "a": 1}, {"m": 2, "a": 1.5, "b": "x"}]
+    write_each(tmp_path, data, "{{item.m}}.parquet")
+    assert read_schema(tmp_path / "1.parquet") == read_schema(tmp_path / "2.parquet")
+    write_each(tmp_path, data, "{{item.m}}.csv", columns=["b", "a"])
+    assert (tmp_path / "1.csv").read_text().split() == ["b,a", ",1"]
+
+
+def test_values_that_spell_one_path_share_its_file(tmp_path):
+    output = write_each(tmp_path, [["a", "bc"], [1, 2], ["ab", "c"], ["1", "2"]], "{{item[0]}}{{item[1]}}.jsonl")
+    assert [(os.path.relpath(file["path"], tmp_path), file["count"]) for file in output["files"]] == [
+        ("12.jsonl", 2),
+        ("abc.jsonl", 2),
+    ]
+    assert write_each(tmp_path, [], "{{item.m}}.csv") == {"files": [], "count": 0}
+
+
+@pytest.mark.parametrize(
+    ("path", "record", "message"),
+    [
+        ("out/{{item.m}}.csv", {"m": "2026/01"}, "would add a folder"),
+        ("{{item.m}}/a.csv", {"m": "/tmp"}, "would add a folder"),
+        ("{{item.m}}/a.csv", {"m": ".."}, "would leave a folder"),
+        ("out/{{item.m}}/a.csv", {"m": ""}, "would leave a folder"),
+        ("out/{{item.m}}{{item.m}}/a.csv", {"m": "."}, "would leave a folder"),
+        ("out/{{item.m}}.csv", {"m": None}, "must be text or a number"),
+        ("out/{{item.m}}.csv", {"m": "a\0"}, "NUL"),
+        ("out/{{item.m}}.csv", {"mm": "a"}, "item.m is missing.*Did you mean 'mm'"),
+    ],
+)
+def test_a_value_that_cannot_stand_in_the_path_fails_before_any_file_is_written(tmp_path, path, record, message):
+    with pytest.raises(BatchError, match=message):
+        write_each(tmp_path, [{"m": "!first"}, record], path)
+    assert list(tmp_path.rglob("*.csv")) == []
+
+
+def test_a_file_for_each_path_within_a_loop(tmp_path):
+    save = stage("save", "write_file", {"data": "{{record.value}}", "path": "out/{{context.index}}-{{item}}.json"})
+    run({"stages": loop(save, parallel=True)}, tmp_path, input={"items": [["a", "b", "a"], ["a"]]})
+    files = {path.name: records(path) for path in tmp_path.glob("out/*")}
+    assert files == {"0-a.json": ["a", "a"], "0-b.json": ["b"], "1-a.json": ["a"]}
