@@ -53,6 +53,11 @@ class _Field:
         kind = self.schema.get("type", [])
         return [kind] if isinstance(kind, str) else list(kind)
 
+    @property
+    def is_off_by_default(self) -> bool:
+        """The form shows a boolean as a switch, which has no empty position."""
+        return {*self.types} - {"null"} == {"boolean"} and "default" not in self.schema
+
     def param(self) -> Param:
         # Airflow stores params much as it does XComs. The run still gets what is left out of the form.
         declared = {key: value for key, value in self.schema.items() if survives_xcom(value)}
@@ -71,8 +76,8 @@ class _Field:
             del schema["format"]
             hint = f"A time such as 14:30, in {self.timezone} unless it names a zone."
             description = f"{description} {hint}" if description else hint
-        if {*self.types} - {"null"} == {"boolean"} and "default" not in self.schema:
-            return Param(False, description, **schema)  # A switch that nobody has touched looks off.
+        if self.is_off_by_default:
+            return Param(False, description, **(self._allowing_null(schema) if self.is_optional else schema))
         if not self.is_optional:
             return Param(description=description, **schema)
         return Param(default, description, **(self._allowing_null(schema) if default is None else schema))

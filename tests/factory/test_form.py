@@ -58,6 +58,7 @@ def test_the_run_fills_in_a_default_that_airflow_cannot_store():
 def test_a_switch_that_is_left_off_is_false(required):
     assert submit(pipeline({"type": "boolean"}, required)) == {"it": False}
     assert submit(pipeline({"type": "boolean", "default": True}, required)) == {"it": True}
+    assert ("null" in param({"type": "boolean"}, required).schema["type"]) != required, "the form marks it so"
 
 
 @pytest.mark.parametrize(
