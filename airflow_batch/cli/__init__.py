@@ -7,18 +7,21 @@ from collections.abc import Callable
 import typer
 
 from airflow_batch.cli import authoring, running, show, upkeep
+from airflow_batch.cli.testing.commands import run_tests, try_pipeline
 from airflow_batch.errors import BatchError, Interrupted, StoreError
 from airflow_batch.pipeline import InvalidInputError, InvalidPipelineError
 from airflow_batch.services.masking import masked
 
 app = typer.Typer(
-    help="Per-record batch processing for Apache Airflow, from a JSON file.",
+    help="Per-record batch processing for Apache Airflow, from a JSON or YAML file.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
 )
 _COMMANDS: dict[str, Callable[..., None]] = {
     "run": running.run,
+    "try": try_pipeline,
+    "test": run_tests,
     "redrive": running.redrive,
     "show": show.show,
     "validate": authoring.validate,

@@ -1,6 +1,5 @@
 """The commands for writing pipelines. Each imports what it needs when it runs, to keep the others quick to start."""
 
-import json
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -8,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from airflow_batch.errors import did_you_mean, plural
+from airflow_batch.values import encode, indented
 
 INVALID = 2
 
@@ -22,7 +22,7 @@ def validate(
     complaints = []
     for path in paths:
         if not (found := find_pipelines(path) if path.is_dir() else [path]):
-            complaints.append(f"{path}: No *.pipeline.json file is in this folder.")
+            complaints.append(f"{path}: No *.pipeline.json or *.pipeline.yaml file is in this folder.")
         files |= {file.resolve(): file for file in found}
     names: dict[str, Path] = {}
     for file in files.values():
@@ -99,7 +99,7 @@ def _has_content(stream: Any) -> bool:
 
 
 def _print_json(value: Any) -> None:
-    typer.echo(json.dumps(value, indent=2, ensure_ascii=False).encode())
+    typer.echo(indented(encode(value)))
 
 
 def _count(number: int, noun: str) -> str:

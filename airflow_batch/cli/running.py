@@ -22,7 +22,14 @@ from airflow_batch.settings import MB, cores
 from airflow_batch.store import open_store
 from airflow_batch.values import indented, kind_of
 
-File = Annotated[Path, typer.Argument(metavar="FILE", help="A *.pipeline.json file.", show_default=False)]
+File = Annotated[Path, typer.Argument(metavar="FILE", help="A pipeline file, in JSON or YAML.", show_default=False)]
+InputFile = Annotated[str | None, typer.Option("--input", metavar="FILE|-", help="A JSON object: the run's input.")]
+Settings = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="One input, read as its declared type.")
+]
+LogicalDate = Annotated[
+    str | None, typer.Option(metavar="DATE", help="In ISO 8601: run.logical_date, and the start of the data interval.")
+]
 WorkDir = Annotated[
     str | None, typer.Option(metavar="DIR", help="The work store: a folder or URL. Default: the work_store setting.")
 ]
@@ -31,12 +38,8 @@ Workers = Annotated[int | None, typer.Option(min=1, metavar="N", help="Processes
 
 def run(
     file: File,
-    input_file: Annotated[
-        str | None, typer.Option("--input", metavar="FILE|-", help="A JSON object: the run's input.")
-    ] = None,
-    settings: Annotated[
-        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="One input, read as its declared type.")
-    ] = None,
+    input_file: InputFile = None,
+    settings: Settings = None,
     run_id: Annotated[
         str | None, typer.Option(metavar="ID", help="Names the run. An unfinished one of that name is resumed.")
     ] = None,
@@ -47,7 +50,7 @@ def run(
     """Run a pipeline here, without Airflow, and print its result as JSON."""
     logging_to_stderr()
     pipeline = load_pipeline(file)
-    given = _given(pipeline, input_file, settings or [])
+    given = given_input(pipeline, input_file, settings or [])
     run_id = run_id or f"local__{datetime.now(UTC):%Y-%m-%dT%H.%M.%S}-{os.urandom(2).hex()}"
     store = open_store(work_dir, create=True)
     if given is not None and not restart and StoredRun.find(store, pipeline.name, run_id):
@@ -69,7 +72,7 @@ def redrive(
     _finish(redriven(stored, pipeline), work_dir, workers)
 
 
-def _given(pipeline: Pipeline, input_file: str | None, settings: list[str]) -> dict[str, Any] | None:
+def given_input(pipeline: Pipeline, input_file: str | None, settings: list[str]) -> dict[str, Any] | None:
     if input_file is None and not settings:
         return None
     given = {} if input_file is None else read_json(input_file, pipeline.spec.input)

@@ -11,7 +11,7 @@ from airflow_batch.settings import airflow_home, airflow_option
 
 SCHEMA_FILE = "pipeline.schema.json"
 
-_LOADER = '''"""Makes an Airflow DAG of every *.pipeline.json below this folder."""
+_LOADER = '''"""Makes an Airflow DAG of every *.pipeline.json and *.pipeline.yaml below this folder."""
 
 from airflow_batch import load_dags
 
@@ -43,6 +43,23 @@ _STARTER = """{
 """
 
 
+_STARTER_TEST = """{
+  "tests": [
+    {
+      "name": "each order is priced",
+      "input": {"orders": [{"id": "A", "price": 2.5, "quantity": 4}]},
+      "expect": {"result": {"orders": [{"id": "A", "total": 10}], "total": 10}}
+    },
+    {
+      "name": "an order without a price fails the run",
+      "input": {"orders": [{"id": "A", "quantity": 4}]},
+      "expect": {"error": "Loop 'each-order' failed", "that": ["stages.each-order.failures[0].item.id == 'A'"]}
+    }
+  ]
+}
+"""
+
+
 def default_folder() -> Path:
     return Path(airflow_option("core", "dags_folder") or airflow_home() / "dags").expanduser()
 
@@ -56,14 +73,19 @@ def set_up(folder: Path) -> Iterator[str]:
         if not (pipelines := find_pipelines(folder)):
             pipelines = [folder / "starter.pipeline.json"]
             yield _create(pipelines[0], _STARTER)
+            if not (test := folder / "starter.test.json").exists():
+                yield _create(test, _STARTER_TEST)
     except OSError as error:
         raise BatchError(f"Cannot set up {error.filename or folder}: {error.strerror}.") from None
     yield f"""
-Every *.pipeline.json below {folder} is now a DAG. Next:
+Every *.pipeline.json or *.pipeline.yaml below {folder} is now a DAG. Next:
+  airflow-batch try {shlex.quote(str(pipelines[0]))}
   airflow-batch run {shlex.quote(str(pipelines[0]))}
   airflow-batch validate {shlex.quote(str(folder))}
+  airflow-batch test {shlex.quote(str(folder))}
   airflow-batch components
-For completion in your editor, start a pipeline with "$schema": "./{SCHEMA_FILE}".
+For completion in your editor, start a pipeline with "$schema": "./{SCHEMA_FILE}",
+or in YAML with the comment # yaml-language-server: $schema=./{SCHEMA_FILE}
 Run init again after you upgrade or add components, to refresh that schema."""
 
 

@@ -51,7 +51,7 @@ def seal(manifest: Manifest, pipeline: Pipeline, whole: dict[str, Any]) -> dict[
     conceal(secrets := [value_at(whole, place) for place in places])
     if places != earlier:
         cipher = _cipher(creates_key=manifest.run_id not in _offered)
-        manifest.secret_input = SealedInput(places, cipher and cipher.encrypt(encode(secrets)).decode())
+        manifest.secret_input = SealedInput(places, cipher.encrypt(encode(secrets)).decode() if cipher else None)
     for place in places:
         whole = with_value_at(whole, place, MASK)
     return whole

@@ -6,7 +6,8 @@ it reads it, so a redrive gets a token that has been renewed.
 
 import re
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 
 from airflow_batch import connections
 from airflow_batch.errors import BatchError
@@ -20,9 +21,21 @@ _SENSITIVE = re.compile(
 )
 """Airflow's own words for secrets, for the command line, where importing it would take longer than many a run."""
 
+_given: list[Mapping[str, str]] = []
+
 
 class MissingVariableError(BatchError):
     """A pipeline reads an Airflow Variable that does not exist."""
+
+
+@contextmanager
+def given_variables(values: Mapping[str, str]) -> Iterator[None]:
+    """Meanwhile these are the only Variables, so that a test does not depend on the machine's."""
+    _given.append(values)
+    try:
+        yield
+    finally:
+        _given.pop()
 
 
 def pin_variables(pipeline: Pipeline, pinned: Mapping[str, str | None]) -> dict[str, str | None]:
@@ -38,7 +51,7 @@ def variables_of(names: Iterable[str], pipeline: Pipeline, pinned: Mapping[str, 
         if name in pinned and not (is_required and pinned[name] is None):
             values[name] = pinned[name]
             continue
-        values[name] = connections.variable(name)
+        values[name] = _given[-1].get(name) if _given else connections.variable(name)
         if is_sensitive(name):
             conceal(values[name])
     if missing := [name for name, text in values.items() if text is None and pipeline.variables.get(name)]:

@@ -78,16 +78,17 @@ class _Expansion:
         renaming = Renaming(given, renamed)
         members = []
         for stage in self._in_record_order(include, included) if in_loop else included.stages.values():
-            member = _moved(stage, renaming, included)
+            member = _moved(stage, renaming, include)
             member = replace(member, when=_both(entered, member.when))
             if in_loop:
                 members.append(self._into_loop(member, include))
             else:
-                member = _with_spec(member, airflow=include.spec.airflow | member.spec.airflow)
+                member = member.with_spec(airflow=include.spec.airflow | member.spec.airflow)
                 members.append(replace(member, needs=member.needs | {entries[0].id}))
         result = _computing(include, renaming(included.result), included.spec.result or [*included.stages])
         needs = include.needs if in_loop else include.needs | {each.id for each in (*entries, *members)}
-        return [*entries, *members, replace(result, when=entered, needs=needs)]
+        config = struct({"path": literal(include.written("path")), "input": given})  # What a test's mock is given.
+        return [*entries, *members, replace(result, argument=config, when=entered, needs=needs)]
 
     def _entries(self, include: Stage, contract: IncludedInput) -> tuple[list[Stage], Tree, Tree | None]:
         """The stage that comes first outside loops, the tree of the input, and the condition for the others to run."""
@@ -105,7 +106,7 @@ class _Expansion:
         # The other stages' fingerprints follow this output, which must so change with any edit to the input.
         revision = sha256(encode([include.spec.config, contract.schema])).hexdigest()[:16]
         value = struct({"input": struct(stored), "revision": literal(revision)})
-        entry = _with_spec(_computing(include, value), id=entry_id)
+        entry = _computing(include, value).with_spec(id=entry_id)
         may_be_skipped = include.when is not None or include.completes
         return [entry], given, _has_run(entry_id) if may_be_skipped else None
 
@@ -115,7 +116,7 @@ class _Expansion:
         entered = None
 
         def entry(name: str, tree: Tree, when: Tree | None) -> Stage:
-            stage = _with_spec(_computing(include, tree), id=self._fresh_id(include, name), into=None)
+            stage = _computing(include, tree).with_spec(id=self._fresh_id(include, name), into=None)
             entries.append(replace(stage, when=when, sets_value=False))
             return entries[-1]
 
@@ -160,7 +161,7 @@ class _Expansion:
         for _, message in stage.component.problems(stage.spec.config, placement):
             raise self._refusal(stage.id, f"The stage {stage.id!r} cannot be in a loop. {message}")
         return replace(
-            _with_spec(stage, accept=include.spec.accept, airflow={}),
+            stage.with_spec(accept=include.spec.accept, airflow={}),
             placement=placement,
             sets_value=False,
             needs=frozenset(),
@@ -202,14 +203,16 @@ def _input_tree(include: Stage, contract: IncludedInput, held: Callable[[str, Tr
     return struct(members | {key: literal(value) for key, value in contract.defaults().items() if key not in members})
 
 
-def _moved(stage: Stage, renaming: Renaming, included: Pipeline) -> Stage:
+def _moved(stage: Stage, renaming: Renaming, include: Stage) -> Stage:
     """A stage of the included file, as a stage of the including one."""
+    assert include.included
     renamed = renaming.stage_id
     return replace(
-        _with_spec(stage, id=renamed(stage.id)).with_trees(renaming),
-        folder=included.folder,
-        loop_stages=tuple(_moved(each, renaming, included) for each in stage.loop_stages),
-        on_complete=tuple(_moved(each, renaming, included) for each in stage.on_complete),
+        stage.with_spec(id=renamed(stage.id)).with_trees(renaming),
+        folder=include.included.folder,
+        included_by=(*include.included_by, include.id),
+        loop_stages=tuple(_moved(each, renaming, include) for each in stage.loop_stages),
+        on_complete=tuple(_moved(each, renaming, include) for each in stage.on_complete),
         completes=stage.completes and renamed(stage.completes),
         needs=frozenset(map(renamed, stage.needs)),
     )
@@ -220,11 +223,7 @@ def _computing(include: Stage, value: Tree, result: Any = None) -> Stage:
     assert include.included
     config = {**include.spec.config, "declared": include.included.spec.input, "result": result}
     trees = {"value": value}
-    return replace(_with_spec(include, config=config), trees=trees, argument=struct(trees), included=None)
-
-
-def _with_spec(stage: Stage, **keys: Any) -> Stage:
-    return replace(stage, spec=stage.spec.model_copy(update=keys))
+    return replace(include.with_spec(config=config), trees=trees, argument=struct(trees), included=None)
 
 
 def _has_run(stage_id: str) -> Tree:

@@ -12,7 +12,7 @@ import msgspec
 from airflow_batch.pipeline.problems import Problems
 from airflow_batch.schemas import Location
 from airflow_batch.settings import MB
-from airflow_batch.values import MAX_NESTING, decode, encode
+from airflow_batch.values import MAX_NESTING, decode, encode, exact_number
 
 MAX_FILE_MB = 16
 """The size of a pipeline file or a test file."""
@@ -65,7 +65,7 @@ def parse_json(text: str, problems: Problems) -> Any:
         if no_repeats and not is_too_deep(value):
             return value
     try:
-        value = json.loads(text, parse_int=lambda digits: int(digits[:4000]))
+        value = json.loads(text, parse_int=lambda digits: int(digits[:4000]), parse_float=_fraction)
     except json.JSONDecodeError as error:
         position, message, suggestion = _diagnose(text, error)
         raise problems.fatal((), message, suggestion, line=text.count("\n", 0, position) + 1) from None
@@ -73,6 +73,12 @@ def parse_json(text: str, problems: Problems) -> Any:
         value = None  # The scan below finds the place.
     _check_tokens(text, problems)
     return value
+
+
+def _fraction(text: str) -> Any:
+    with suppress(ValueError):
+        return exact_number(text)
+    return None  # `_check_tokens` reports a number that is out of range.
 
 
 def is_too_deep(value: Any) -> bool:

@@ -38,7 +38,7 @@ def data_paths(tree: Tree) -> Iterator[Path]:
 
 
 def sought_in_data(
-    tree: Tree, written: Any, stage: "StageNode | None", is_root: Callable[[Path], bool], *, is_condition: bool
+    tree: Tree, stage: "StageNode | None", is_root: Callable[[Path], bool], *, is_condition: bool
 ) -> Iterator[tuple[str, str]]:
     """A root that is looked for in the data would be null, which nothing later can tell from a real null."""
     given = set(_keys_of_data(stage)) if stage else set()

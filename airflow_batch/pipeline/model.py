@@ -40,6 +40,8 @@ class Stage:
     """Whether its output becomes `record.value` in a loop. The stages of an included file leave that alone."""
     folder: Path | None = None
     """Where its relative paths start, if it comes from an included file."""
+    included_by: tuple[str, ...] = ()
+    """The includes from whose files it comes, outermost first."""
     included: "Pipeline | None" = None
     """The file that an `include` names, until the stages of that file have taken its place."""
 
@@ -80,6 +82,9 @@ class Stage:
     def waits(self) -> bool:
         """Whether this stage, or one that runs inside its tasks, waits for another system or the user's code."""
         return any(stage.traits.waits for stage in self.family())
+
+    def with_spec(self, **keys: Any) -> "Stage":
+        return replace(self, spec=self.spec.model_copy(update=keys))
 
     def with_trees(self, change: Callable[[Tree], Tree]) -> "Stage":
         """The stage with `change` made to each of its own trees."""

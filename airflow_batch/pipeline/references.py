@@ -47,9 +47,7 @@ class ReferenceChecker:
             for name in (path[1] for path in paths if path[:1] == ("var",) and path[1:]):
                 is_required = any(path[:2] == ("var", name) for path in references(_without_not_null(tree)))
                 self.variables[name] = is_required or self.variables.get(name, False)
-            findings += sought_in_data(
-                tree, written, self.stage, self._is_surely_ours, is_condition=bool(self.further_roots)
-            )
+            findings += sought_in_data(tree, self.stage, self._is_surely_ours, is_condition=bool(self.further_roots))
         except ExpressionError as error:
             tree, findings = literal(None), [(str(error), "")]
         if findings and isinstance(written, dict | list):

@@ -1,7 +1,7 @@
 """Rewrites an included file's trees, so that they mean the same among the stages of the file that includes it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from airflow_batch.expressions import Tree
 from airflow_batch.expressions.tree import SCOPE, Symbol
@@ -29,7 +29,7 @@ class Renaming:
             return self.input
         if key is not None and owner == "stages":
             value = (self.stage_id(key), *tree.value[1:]) if tree.kind == "required" else self.stage_id(key)
-            return Tree(tree.kind, tree.children, value)
+            return replace(tree, value=value)
         children = [self._rewritten(child, aliases) for child in tree.children]
         if children[0] is self.input and self.input.kind == "struct" and key in self.input.members:
             return self.input.members[key]  # So that the tree is seen to depend on this input alone.

@@ -1,0 +1,108 @@
+"""Has a stage that reads stop after its first few items, however many its source has."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+from airflow_batch.cli.testing.rewriting import with_members
+from airflow_batch.columns import Columns
+from airflow_batch.components.base import Call, Component, ListWriter, Operation, StageContext
+from airflow_batch.components.source import Piece, Source
+from airflow_batch.engine.calls.executors import is_async
+from airflow_batch.formats.chunk import Chunk
+from airflow_batch.pipeline import Stage
+from airflow_batch.values import LazyList, decode_lines
+
+
+def sampled(stage: Stage, limit: int, on_cut: Callable[[], None]) -> Stage:
+    component = stage.component
+    if issubclass(component, Source):
+
+        def read(source: Source, piece: Piece, context: StageContext) -> Iterator[Chunk]:
+            pieces = getattr(component, "pieces_in_turn", component.survey)(source, context)
+            return _first_chunks((c for each in pieces for c in component.read(source, each, context)), limit, on_cut)
+
+        return with_members(stage, runner=Component.runner, survey=lambda source, context: [Piece(0, {})], read=read)
+
+    def bind(context: StageContext) -> Operation:
+        sampler = _Sampler(context.new_list, limit, on_cut)
+        operation = component.bind(replace(context, new_list=sampler.new_list))
+        return (
+            replace(operation, function=sampler.around(operation.function))
+            if isinstance(operation, Call)
+            else operation
+        )
+
+    return with_members(stage, runner=Component.runner, bind=staticmethod(bind))
+
+
+def _first_chunks(chunks: Iterable[Chunk], left: int, on_cut: Callable[[], None]) -> Iterator[Chunk]:
+    for chunk in chunks:
+        if chunk.count + len(chunk.malformed) > left:
+            malformed = [row for row in chunk.malformed if row.position < left]
+            lines = chunk.lines.split(b"\n")[: left - len(malformed)]
+            on_cut()
+            yield Chunk(len(lines), b"".join(line + b"\n" for line in lines), malformed)
+            return
+        left -= chunk.count + len(chunk.malformed)
+        yield chunk
+
+
+class _EnoughError(Exception):
+    """Ends a call whose list is as long as it need be."""
+
+
+class _ShortList:
+    def __init__(self, writer: ListWriter, limit: int) -> None:
+        self._writer, self._left, self.is_cut = writer, limit, False
+
+    def extend(self, items: Iterable[Any]) -> None:
+        taken = list(islice(items, self._left + 1))
+        self._writer.extend(taken[: self._left])
+        self._left -= len(taken)
+        if self._left < 0:
+            self.is_cut = True
+            raise _EnoughError
+
+    def add_lines(self, lines: bytes, count: int) -> None:
+        self.extend(decode_lines(lines))
+
+    def finish(self, columns: Columns | None = None) -> list[Any] | LazyList:
+        return self._writer.finish(columns)
+
+
+class _Sampler:
+    """For a stage whose calls are made one at a time, and whose output is the list that it writes."""
+
+    def __init__(self, new_list: Callable[[], ListWriter], limit: int, on_cut: Callable[[], None]) -> None:
+        self._new_list, self._limit, self._on_cut = new_list, limit, on_cut
+        self._latest: _ShortList | None = None
+
+    def new_list(self) -> ListWriter:
+        self._latest = _ShortList(self._new_list(), self._limit)
+        return self._latest
+
+    def around(self, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        def call(argument: Any) -> Any:
+            with self._until_enough():
+                return function(argument)
+            return self._latest and self._latest.finish()
+
+        async def call_async(argument: Any) -> Any:
+            with self._until_enough():
+                return await function(argument)
+            return self._latest and self._latest.finish()
+
+        return call_async if is_async(function) else call
+
+    @contextmanager
+    def _until_enough(self) -> Iterator[None]:
+        self._latest = None
+        try:
+            yield
+        except Exception:  # A component may have turned our error into one of its own.
+            if not (self._latest and self._latest.is_cut):
+                raise
+            self._on_cut()

@@ -1,0 +1,39 @@
+"""What `--logical-date` stands for."""
+
+from datetime import UTC, datetime, timedelta
+from zoneinfo import ZoneInfo
+
+from airflow_batch.engine.state.manifest import Schedule
+from airflow_batch.pipeline import InvalidInputError, Pipeline
+from airflow_batch.pipeline.spec import Every
+
+_PRESETS_AS_CRON = {"@quarterly": "0 0 1 */3 *"}
+"""Those that Airflow knows and croniter does not."""
+
+
+def schedule_at(logical_date: str | None, pipeline: Pipeline) -> Schedule:
+    """As for a scheduled run, the data interval starts at the logical date and ends when the next run's would start."""
+    if logical_date is None:
+        return Schedule()
+    zone = UTC if pipeline.spec.timezone == "UTC" else ZoneInfo(pipeline.spec.timezone)
+    try:
+        start = datetime.fromisoformat(logical_date)
+        start = (start if start.tzinfo else start.replace(tzinfo=zone)).astimezone(zone)
+        first, last = (f"{each.astimezone(UTC).isoformat()[:-6]}Z" for each in (start, _end(start, pipeline)))
+    except (ValueError, OverflowError):
+        raise InvalidInputError(
+            f'The logical date {logical_date!r} is not in ISO 8601. Write it like "2026-01-31" or "2026-01-31T06:00".'
+        ) from None
+    return Schedule(first, first, last)
+
+
+def _end(start: datetime, pipeline: Pipeline) -> datetime:
+    if isinstance(schedule := pipeline.spec.schedule, Every):
+        return start.astimezone(UTC) + timedelta(seconds=schedule.every)
+    if not isinstance(schedule, str) or schedule in ("@once", "@continuous"):
+        return start
+    from croniter import croniter
+
+    # By the wall clock, so that a day on which the clocks change still ends at midnight.
+    end: datetime = croniter(_PRESETS_AS_CRON.get(schedule, schedule), start.replace(tzinfo=None)).get_next(datetime)
+    return end.replace(tzinfo=start.tzinfo)
