@@ -109,11 +109,12 @@ def _decimals(values: list[Any], arrow_type: Any) -> Any:
     joined = encode(values)[1:-1].decode()
     if "e" in joined:
         joined = ",".join("null" if value is None else f"{as_decimal(value):f}" for value in values)
-    # Arrow's own check overlooks numbers that are far too long.
-    whole, scale = arrow_type.precision - arrow_type.scale, arrow_type.scale
-    if re.search(rf"\.\d{{{scale}}}0*[1-9]", joined) or re.search(rf",-?[1-9]\d{{{whole}}}", f",{joined}"):
-        raise ValueError("it has too many digits")
     texts = pa.array(joined.split(",") if values else [], pa.string())
+    whole, scale = arrow_type.precision - arrow_type.scale, arrow_type.scale
+    # Arrow's own check overlooks a number that overflows on its way to the scale.
+    may_overflow = (pc.max(pc.binary_length(texts)).as_py() or 0) + scale > 38
+    if may_overflow and re.search(rf"\.\d{{{scale}}}0*[1-9]|,-?[1-9]\d{{{whole}}}", f",{joined}"):
+        raise ValueError("it has too many digits")
     return (pc.if_else(pc.equal(texts, "null"), None, texts) if "null" in joined else texts).cast(arrow_type)
 
 

@@ -37,6 +37,7 @@ class CellError(ValueError):
 
 
 _BOOLEANS = dict.fromkeys(("true", "t", "yes", "y", "1"), True) | dict.fromkeys(("false", "f", "no", "n", "0"), False)
+_OFTEN_NULL = ("na", "n/a", "#n/a", "nan", "none", "nil", "-", "\\n")
 _JSON_ARRAYS: dict[str, msgspec.json.Decoder[Any]] = {
     "integer": msgspec.json.Decoder(list[int | None]),
     "number": msgspec.json.Decoder(list[int | float | None]),
@@ -137,6 +138,8 @@ class Cells:
         }
         readings = list(dict.fromkeys(found.values()))
         if not readings:
+            if text.lower() in _OFTEN_NULL:
+                raise CellError(text, "is not a number", "if it stands for no value, list it in null_values")
             raise CellError(text, "is not a number" + (f" with decimal {self._decimal!r}" if self._decimal else ""))
         if len(readings) > 1:
             if not (self._trusts_point and "." in text):

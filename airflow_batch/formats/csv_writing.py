@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Any, BinaryIO
 
+from msgspec import Raw
 from msgspec.structs import astuple
 
 from airflow_batch.formats.options import WriteOptions
@@ -35,7 +36,7 @@ def _write(data: Any, stream: BinaryIO, options: WriteOptions) -> int:
     stream.write(speller.rows([[name] for name in names]))
     if isinstance(data, StoredList) and not any(columns.values()):
         for lines in data.lines():
-            if rows := rows_in(lines, names, options.has_every_key, as_text=True):
+            if rows := rows_in(lines, names, (Raw,) * len(names), options.has_every_key):
                 stream.write(speller.rows_from_json(list(map(astuple, rows))))
             else:
                 stream.write(speller.rows(columns_in(lines, names, options.has_every_key, count)))

@@ -18,13 +18,18 @@ Rows = Sequence[Sequence[str]]
 Names = list[str | None]
 """Each column's key in a record. None: a column that has neither a name nor values."""
 
-_AMOUNT = re.compile(r"[-+(\u2212]?[$\u20ac\u00a3]?\d[\d.,' ]*[-)]?")
+AMOUNT = re.compile(r"[-+(\u2212]?[$\u20ac\u00a3]?\d[\d.,' ]*[-)]?")
 _DAY = re.compile(r"\d{1,4}([-/.])\d\d?\1\d{1,4}(?:[ T]\d\d?:\d\d.*)?")
 _NO_HEADER = "If the file has no header, set header to false and name its columns, in order, in columns."
 
 
 def is_blank(row: Sequence[str]) -> bool:
     return not "".join(row).strip()
+
+
+def are_field_names(names: Collection[str]) -> bool:
+    """Whether a struct of msgspec can have these keys. It refuses those that JSON must escape."""
+    return not re.search(r'["\\\x00-\x1f]', "".join(names))
 
 
 def best_header(rows: Rows, declared: Collection[str]) -> tuple[int, list[str]]:
@@ -78,7 +83,7 @@ def _holds_values(header: Sequence[str], body: Rows) -> bool:
     days = [index for index, cell in enumerate(cells) if _DAY.fullmatch(cell)]
     if any(_DAY.fullmatch(row[index].strip()) for row in body[:5] for index in days if index < len(row)):
         return True
-    amounts = [cell for cell in cells if _AMOUNT.fullmatch(cell) and not _DAY.fullmatch(cell)]
+    amounts = [cell for cell in cells if AMOUNT.fullmatch(cell) and not _DAY.fullmatch(cell)]
     if all(re.fullmatch(r"(?:19|20)\d\d", cell) for cell in amounts):
         return False
     start = 0 if amounts[0] == "0" else 1

@@ -20,7 +20,7 @@ from airflow_batch.formats.options import Part, ReadOptions
 from airflow_batch.formats.table import Problems, Table
 from airflow_batch.settings import MB
 
-_BATCH_ROWS, _BATCH_BLOCKS = 4096, 8
+_BATCH_ROWS, _BATCH_BLOCKS = 2048, 8
 _CHUNK_SIZE = MB
 _UNREADABLE = (ValueError, OverflowError, KeyError)
 _ALREADY = {

@@ -7,12 +7,22 @@ from typing import Any, BinaryIO
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+from msgspec import Raw
 
 from airflow_batch.columns import Column
 from airflow_batch.formats.arrow_types import to_array
 from airflow_batch.formats.options import WriteOptions
 from airflow_batch.formats.parquet_schema import Shape, shape_of
-from airflow_batch.formats.records import column_blocks, known_columns, settled_table, write_in_one_pass
+from airflow_batch.formats.records import (
+    column_blocks,
+    columns_in,
+    fields_of,
+    known_columns,
+    rows_in,
+    settled_table,
+    write_in_one_pass,
+)
+from airflow_batch.lists.stored import StoredList
 from airflow_batch.settings import MB
 from airflow_batch.values import decode, encode
 
@@ -64,9 +74,9 @@ def _write(data: Any, stream: BinaryIO, options: WriteOptions) -> int:
 
 
 def _row_groups(data: Any, options: WriteOptions, schema: Any) -> Iterator[Any]:
-    size, batches, types = 0, [], schema.types
-    for block in column_blocks(data, options.columns or {}, options.has_every_key):
-        batches.append(pa.record_batch(list(map(_array, block, types, options.schema.values())), schema=schema))
+    size, batches = 0, []
+    for arrays in _array_blocks(data, options, schema.types):
+        batches.append(pa.record_batch(arrays, schema=schema))
         if (size := size + batches[-1].get_total_buffer_size()) >= _ROW_GROUP_SIZE:
             yield pa.Table.from_batches(batches)
             size, batches = 0, []
@@ -74,8 +84,37 @@ def _row_groups(data: Any, options: WriteOptions, schema: Any) -> Iterator[Any]:
         yield pa.Table.from_batches(batches)
 
 
-def _array(values: list[Any], arrow_type: Any, shape: Shape) -> Any:
-    if not shape.holds(values, arrow_type):
+def _array_blocks(data: Any, options: WriteOptions, types: list[Any]) -> Iterator[list[Any]]:
+    columns, shapes = options.columns or {}, options.schema.values()
+    if not isinstance(data, StoredList) or any(columns.values()):
+        for block in column_blocks(data, columns, options.has_every_key):
+            yield list(map(_array, block, types, shapes))
+        return
+    # The decoder checks the simple types. The others stay JSON, so that only they are searched for long numbers.
+    names, fields, start = tuple(columns), tuple(map(_field_type, types)), 0
+    for lines in data.lines():
+        if rows := rows_in(lines, names, fields, options.has_every_key):
+            arrays = list(map(_array_of_field, fields_of(rows), types, shapes, fields))
+        else:
+            arrays = list(map(_array, columns_in(lines, names, options.has_every_key, start), types, shapes))
+        start += len(arrays[0])
+        yield arrays
+
+
+def _field_type(arrow_type: Any) -> Any:
+    if pa.types.is_temporal(arrow_type) or arrow_type in (pa.string(), pa.binary()):
+        return str | None
+    return {pa.int64(): int | None, pa.bool_(): bool | None}.get(arrow_type, Raw)
+
+
+def _array_of_field(values: list[Any], arrow_type: Any, shape: Shape, field_type: Any) -> Any:
+    if field_type is Raw:
+        return _array(decode(encode(values)), arrow_type, shape)
+    return _array(values, arrow_type, shape, is_checked=True)
+
+
+def _array(values: list[Any], arrow_type: Any, shape: Shape, is_checked: bool = False) -> Any:
+    if not (is_checked or shape.holds(values, arrow_type)):
         raise shape.refusal(f"holds a value that is not of its type, {arrow_type}")
     try:
         return to_array(values, arrow_type)

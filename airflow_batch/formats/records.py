@@ -1,7 +1,6 @@
 """The records that are to be written, as lines or as columns."""
 
 import io
-import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -17,6 +16,7 @@ from airflow_batch.errors import BatchError, did_you_mean
 from airflow_batch.expressions.errors import described
 from airflow_batch.formats.cells import CellError, Cells
 from airflow_batch.formats.findings import rival_cells
+from airflow_batch.formats.headers import are_field_names
 from airflow_batch.formats.options import ColumnType, WriteOptions
 from airflow_batch.lists.stored import StoredList
 from airflow_batch.values import (
@@ -139,14 +139,14 @@ def column_blocks(data: Any, columns: Declared, has_every_key: bool = False) -> 
         start += len(block[0])
 
 
-def rows_in(lines: bytes, names: tuple[str, ...], has_every_key: bool, as_text: bool = False) -> list[Any] | None:
-    """A struct for each line, which is far faster to make than a dict. None if the lines do not suit one.
+def rows_in(lines: bytes, names: tuple[str, ...], types: tuple[Any, ...], has_every_key: bool) -> list[Any] | None:
+    """A struct for each line, which is far faster to make than a dict. None unless each field is of its type.
 
-    With `as_text`, each field is the JSON of its value.
+    A field whose type is `msgspec.Raw` holds the JSON of its value.
     """
-    if re.search(r'["\\\x00-\x1f]', "".join(names)):  # msgspec refuses field names that need escapes.
+    if not are_field_names(names):
         return None
-    decoder = _row_decoder(names, has_every_key, as_text, not as_text and may_have_long_numbers(lines))
+    decoder = _row_decoder(names, types, has_every_key, is_exact=Any in types and may_have_long_numbers(lines))
     try:
         return decoder.decode_lines(lines)
     except msgspec.ValidationError:
@@ -154,17 +154,24 @@ def rows_in(lines: bytes, names: tuple[str, ...], has_every_key: bool, as_text: 
 
 
 @lru_cache(maxsize=16)
-def _row_decoder(names: tuple[str, ...], is_closed: bool, as_text: bool, is_exact: bool) -> msgspec.json.Decoder[Any]:
+def _row_decoder(
+    names: tuple[str, ...], types: tuple[Any, ...], has_every_key: bool, is_exact: bool
+) -> msgspec.json.Decoder[Any]:
     renamed = {f"field_{index}": name for index, name in enumerate(names)}
-    fields = [(field, msgspec.Raw if as_text else Any, None) for field in renamed]
-    row = msgspec.defstruct("Row", fields, rename=renamed, forbid_unknown_fields=is_closed, gc=False)
+    fields = list(zip(renamed, types, repeat(None)))
+    row = msgspec.defstruct("Row", fields, rename=renamed, forbid_unknown_fields=has_every_key, gc=False)
     return msgspec.json.Decoder(row, float_hook=exact_number if is_exact else None)
+
+
+def fields_of(rows: list[Any]) -> list[list[Any]]:
+    """The values of each field of these structs."""
+    return [list(map(attrgetter(field), rows)) for field in rows[0].__struct_fields__]
 
 
 def columns_in(lines: bytes, names: tuple[str, ...], has_every_key: bool, start: int) -> list[list[Any]]:
     """The values of each column in JSON Lines, whose first record has the index `start`."""
-    if rows := rows_in(lines, names, has_every_key):
-        return [list(map(attrgetter(field), rows)) for field in rows[0].__struct_fields__]
+    if rows := rows_in(lines, names, (Any,) * len(names), has_every_key):
+        return fields_of(rows)
     return _transposed(_checked(decode_lines(lines), start), names, has_every_key)
 
 

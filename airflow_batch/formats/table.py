@@ -1,7 +1,6 @@
 """Turns a table's rows into records, a column at a time."""
 
 import math
-import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -14,7 +13,7 @@ from airflow_batch.formats import findings
 from airflow_batch.formats.cells import CellError, Cells
 from airflow_batch.formats.chunk import Chunk, Malformed
 from airflow_batch.formats.foreign import to_json
-from airflow_batch.formats.headers import Names
+from airflow_batch.formats.headers import AMOUNT, Names, are_field_names
 from airflow_batch.formats.options import ReadOptions
 from airflow_batch.values import NotJSONError, encode_lines
 
@@ -66,9 +65,13 @@ class Table:
         named = [(cell, name) for cell, name in zip(row, self._names, strict=True) if name]
         if len(named) > 1 and all(cell.strip("\ufeff ").lower() == name.lower() for cell, name in named):
             return "The row repeats the header."
-        is_number = [name in self._cells and self._cells[name].kind in ("integer", "number") for name in self._names]
-        labels = [cell.strip() for cell, number in zip(row[1:], is_number[1:], strict=True) if not number]
-        if row[0] in _TOTALS and any(is_number) and labels and not any(labels):
+        others = list(zip(map(str.strip, row[1:]), map(self._cells.get, self._names[1:]), strict=True))
+        labels = [
+            cell
+            for cell, cells in others
+            if not (cells.kind in ("integer", "number") if cells else AMOUNT.fullmatch(cell))
+        ]
+        if row[0] in _TOTALS and 0 < len(labels) < len(others) and not any(labels):
             return "The row holds totals, which would be counted twice if it were a record."
         return None
 
@@ -125,6 +128,8 @@ class Table:
             cells = self._cells.get(name)
             if not isinstance(stored, Column) and name in stored:
                 columns[name] = stored[name]
+                if stored[name].type is None:  # Such as a column that holds only nulls in this one file.
+                    tentative.add(name)
             elif cells:
                 found |= findings.of_conventions(self._path, name, cells.conventions, is_whole_file)
                 columns[name] = cells.column or Column("date")
@@ -142,7 +147,7 @@ def _is_json(column: Sequence[Any]) -> bool:
 
 def _record_maker(names: list[str]) -> Callable[..., Any]:
     """What makes a record of a row's values. A struct is several times faster to build and encode than a dict."""
-    if re.search(r'["\\\x00-\x1f]', "".join(names)):  # msgspec refuses field names that need escapes.
+    if not are_field_names(names):
         return partial(_as_dict, names)
     fields = {f"field_{index}": name for index, name in enumerate(names)}
     return msgspec.defstruct("Row", list(fields), rename=fields, gc=False)

@@ -63,7 +63,7 @@ def test_one_reading_is_read(kind, text, options, expected):
         ("number", "1.234", {"trusts_point": False}, "give decimal"),
         ("number", "49,5", {"decimal": "."}, "not a number"),
         ("number", "1,23,4", {}, "not a number"),
-        ("number", "NaN", {}, "not a number"),
+        ("number", "NaN", {}, "not a number.*null_values"),
         ("number", "1_000", {}, "not a number"),
         ("number", "1e999", {}, "too large"),
         ("integer", "1.5", {}, "not a whole number"),

@@ -244,3 +244,8 @@ def test_a_tsv_file_that_reads_both_ways_needs_quoting(tmp_path):
     with pytest.raises(FileError, match=r"line 2: .*Set quoting"):
         read(tmp_path / "a.tsv", 'id\tname\tn\n1\t"Open\t5\n2\t27"\t7\n')
     assert [len(records(tmp_path / "a.tsv", quoting=quoting)) for quoting in (True, False)] == [1, 2]
+
+
+def test_totals_are_noticed_without_declared_columns(tmp_path):
+    found, [failure] = read(tmp_path / "a.csv", "firm,city,n\nTotal,Paris,1.5\nTotal,,\nTotal,,1.50\n")
+    assert (len(found), failure["line"]) == (2, 4)

@@ -121,7 +121,13 @@ def test_a_later_value_widens_the_type(tmp_path, values, expected):
 
 @pytest.mark.parametrize(
     ("column", "value"),
-    [(Column("decimal", 4, 2), 123.4), (Column("decimal", 4, 2), 1e-50), (Column("date"), "infinity")],
+    [
+        (Column("decimal", 4, 2), 123.4),
+        (Column("decimal", 4, 2), 1e-50),
+        (Column("decimal", 4, 2), 0.125),
+        (Column("decimal", 38, 2), 2**128),
+        (Column("date"), "infinity"),
+    ],
     ids=str,
 )
 def test_a_value_that_its_known_type_cannot_hold_is_refused(tmp_path, column, value):
@@ -130,3 +136,15 @@ def test_a_value_that_its_known_type_cannot_hold_is_refused(tmp_path, column, va
         write(tmp_path / "a.parquet", data)
     write(tmp_path / "a.parquet", data, columns={"a": "string"})
     assert records(tmp_path / "a.parquet") == [{"a": str(value)}]
+
+
+def test_a_file_of_only_nulls_leaves_a_column_its_type(tmp_path):
+    for name, day in {"a": None, "b": date(2026, 1, 2)}.items():
+        pq.write_table(pa.table({"day": [day]}), tmp_path / f"{name}.parquet")
+    assert read_table(tmp_path / "*.parquet")[2] == {"day": Column("date")}
+
+
+def test_a_json_column_may_hold_anything(tmp_path):
+    data = [{"a": value} for value in ({"k": [1, "x"]}, {}, "text", Decimal("0.1234567890123456789"), None)]
+    write(tmp_path / "a.parquet", stored_list(tmp_path, data, {"a": Column("json")}))
+    assert read_table(tmp_path / "a.parquet") == (data, [], {"a": Column("json")})
