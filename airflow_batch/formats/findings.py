@@ -106,10 +106,11 @@ def conflict_in(findings: Findings) -> FileError | None:
     for (path, name), seen in ordered if commas else ():
         if TRUSTED_POINT in seen and POINT not in seen:
             other_path, other_name, comma = commas[0]
+            other = f"the column {other_name!r}" + (f" of {other_path}" if other_path != path else "")
             return FileError(
                 f"{path}: the point of {preview(seen[TRUSTED_POINT])} in the column {name!r} may group thousands, "
-                f"since the column {other_name!r}{f' of {other_path}' if other_path != path else ''} has "
-                f'{preview(comma, 60)}. Give decimal, as "." or ",".'
+                f"since {'it also' if (other_path, other_name) == (path, name) else other} has {preview(comma, 60)}. "
+                'Give decimal, as "." or ",".'
             )
     return None
 

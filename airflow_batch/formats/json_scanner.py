@@ -15,7 +15,7 @@ from airflow_batch.errors import BatchError, LimitError
 from airflow_batch.formats import text
 from airflow_batch.formats.files import FileError
 from airflow_batch.formats.json_checks import TRAILING, reason_and_offset, syntax_flaw, unmatched, without_escapes
-from airflow_batch.values import MAX_NESTING, TOO_DEEP
+from airflow_batch.values import MAX_NESTING, TOO_DEEP, decode
 
 _CLOSERS = {b"[": b"]", b"{": b"}"}
 _RUNS: dict[bytes, msgspec.json.Decoder[Any]] = {
@@ -115,7 +115,7 @@ class Scanner:
         """The members of a run, each still encoded; without `opener`, the value of a scalar."""
         document = opener + run + _CLOSERS.get(opener, b"")
         try:
-            return _RUNS[opener].decode(document) if opener else msgspec.json.decode(document)
+            return _RUNS[opener].decode(document) if opener else decode(document)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             flaw, offset = syntax_flaw(document, error)
             raise self.flawed(flaw, offset - len(opener)) from None

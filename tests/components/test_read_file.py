@@ -120,3 +120,11 @@ def test_each_line_is_a_string(tmp_path, piece):
     with cut_small(3, piece):
         found = records(tmp_path / "a.log", '\ufeff a \r\n\n"é\u2028\x0c"\rlast', format="lines")
     assert found == [" a ", "", '"é\u2028\x0c"', "last"]
+
+
+def test_pieces_in_turn_are_whole_files(tmp_path):
+    (tmp_path / "a.csv").write_text("a\n" + "x\n" * 50)
+    source = ReadFile(path="a.csv")
+    with cut_small(8, 10):
+        [piece] = source.pieces_in_turn(context(tmp_path))
+        assert sum(chunk.count for chunk in source.read(piece, context(tmp_path))) == 50

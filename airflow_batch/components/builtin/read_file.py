@@ -109,12 +109,11 @@ class ReadFile(Source, FileSearch):
             yield "path_as", "A line is a string, to which no key can be added. Loop over list_files instead."
 
     def survey(self, context: StageContext) -> list[Piece]:
-        pieces = []
-        for file in self.matches(context):
-            identity = {"path": file.path, "size": file.size, "version": file.version}
-            with file.explaining():
-                pieces += [Piece(size, {"file": identity, **where}) for size, where in self._plan(file, context)]
-        return pieces
+        return list(self._pieces(context, cuts=True))
+
+    def pieces_in_turn(self, context: StageContext) -> Iterator[Piece]:
+        """Pieces with the same records, for whoever wants only the first few. No file is searched for cuts."""
+        return self._pieces(context, cuts=False)
 
     def read(self, piece: Piece, context: StageContext) -> Iterator[Chunk]:
         file = self._file_of(piece)
@@ -142,7 +141,14 @@ class ReadFile(Source, FileSearch):
     def was_rewritten(self, pieces: list[Piece], context: StageContext) -> bool:
         return any(file.current() not in (None, file) for file in set(map(self._file_of, pieces)))
 
-    def _plan(self, file: File, context: StageContext) -> list[tuple[int, dict[str, Any]]]:
+    def _pieces(self, context: StageContext, cuts: bool) -> Iterator[Piece]:
+        for file in self.matches(context):
+            identity = {"path": file.path, "size": file.size, "version": file.version}
+            with file.explaining():
+                planned = self._plan(file, context, cuts)
+            yield from (Piece(size, {"file": identity, **where}) for size, where in planned)
+
+    def _plan(self, file: File, context: StageContext, cuts: bool) -> list[tuple[int, dict[str, Any]]]:
         if archives.is_archive(file.path):
             groups = archives.plan(file, self.member, self.missing_ok)
             for path in (f"{file.path}/{name}" for _, names in groups for name in names):
@@ -154,7 +160,8 @@ class ReadFile(Source, FileSearch):
         if self.member:
             raise FileError(f"member applies to .zip files, but {file.path} is not one.")
         options = self._options(self._folders(file.path, context))
-        parts = load_reader(self._format_of(file.path, options)).plan(file, options)
+        reader = load_reader(self._format_of(file.path, options))
+        parts = reader.plan(file, options) if cuts else [(file.size, {})]
         return [(size, {"part": part}) for size, part in parts]
 
     def _read(self, file: File, part: Part, context: StageContext) -> Iterator[Chunk]:
