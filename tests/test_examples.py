@@ -24,7 +24,7 @@ SUMMARY = {"total_items": 8, "high_value_count": 4, "total_value": 2502, "high_v
 @pytest.fixture
 def run(tmp_path):
     def run(name, **given):
-        pipeline = load_pipeline(DAGS / f"{name}.pipeline.json")
+        pipeline = load_pipeline(next(DAGS.glob(f"{name}.pipeline.*")))
         opened = open_run(open_store(str(tmp_path / "work"), create=True), pipeline, "test", given, restart=True)
         return plain(LocalRunner(opened).finish())
 
@@ -106,6 +106,20 @@ def test_enrich_customers(run, crm):
 
     assert len(rows) == len(CUSTOMERS)
     assert rows[:2] == [{"id": 0, "score": 0, "country": "Germany"}, {"id": 1, "score": 10, "country": "Norway"}]
+
+
+def test_route_events_and_refund_report_share_their_conversion(run, tmp_path, monkeypatch):
+    with HttpServer() as payments:
+        payments.routes["/eu/refunds"] = lambda request: {}
+        monkeypatch.setenv("AIRFLOW_CONN_PAYMENTS", payments.connection())
+
+        assert run("route-events") == {"routed": 5, "rejected": ["e4"]}
+
+    orders = sqlite3.connect(next(tmp_path.rglob("shop.db"))).execute("SELECT * FROM orders").fetchall()
+    assert orders == [("e1", 120), ("e5", 45.54)]
+    assert [json.loads(seen.body)["euros"] for seen in payments.seen] == [17, 9.2]
+    assert [path.name for path in tmp_path.rglob("signups/*")] == ["e3.json"]
+    assert run("refund-report") == {"euros": 26.2}
 
 
 def test_nightly_crm_sync(run, crm, monkeypatch):

@@ -1,5 +1,6 @@
 """A file that people wrote, in JSON or in YAML: its value, and the lines of its problems."""
 
+import re
 from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -12,6 +13,8 @@ from airflow_batch.values import decode
 
 if TYPE_CHECKING:
     from airflow_batch.pipeline.yaml_text import YamlDocument
+
+_NOT_TEXT = re.compile(r"Must be a string.*, but is (?!null)")
 
 
 class _Named(msgspec.Struct):
@@ -57,6 +60,6 @@ class Document:
 
     def _hinted(self, problem: Problem) -> Problem:
         """YAML takes an expression such as {id: id} or [a, b] for an object or a list of its own."""
-        if self._yaml and not problem.suggestion and problem.message.startswith("Must be a string"):
+        if self._yaml and not problem.suggestion and _NOT_TEXT.match(problem.message):
             return replace(problem, suggestion="Put the whole value in quotes.")
         return problem

@@ -36,6 +36,9 @@ _NOT_FINITE = re.compile(r"[-+]?\.(inf|Inf|INF)|\.(nan|NaN|NAN)")
 _TAGGED_TYPES = {"null": "NoneType", "bool": "bool", "int": "int", "float": "int float Decimal"}
 _QUOTED = re.compile(r""""(?:[^"\\]|\\.)*"|'[^']*'""")
 _QUOTE_THE_TEMPLATE = "YAML reads {{ as the start of an object.", 'Put the whole value in quotes: "{{ ... }}".'
+_NO_BREAK_SPACE = re.compile(r"(^|^-|:)\xa0")
+"""Where one looks like indentation or a separator. Text that is copied from a web page has them."""
+_USE_PLAIN_SPACES = "YAML takes a no-break space for text.", "Replace it with an ordinary one."
 _QUOTE_IT = "If it is text or an expression, put the whole value in quotes."
 
 
@@ -158,6 +161,8 @@ class YamlDocument:
             raise self._problems.fatal(at, "The string holds half of a surrogate pair.", line=line) from None
         if event.tag == f"{_CORE_TAG}str" or (event.style and event.tag is None):
             return text
+        if _NO_BREAK_SPACE.search(text):
+            raise self._problems.fatal(at, *_USE_PLAIN_SPACES, line=line)
         try:
             value = _resolved(text)
         except (ValueError, ArithmeticError):
@@ -172,13 +177,17 @@ class YamlDocument:
         return self._problems.fatal(at, message, _QUOTE_IT, line=event.start_mark.line + 1)
 
     def _syntax_error(self, error: MarkedYAMLError) -> CannotContinueError:
-        mark, lines = error.problem_mark, self._text.splitlines() or [""]
+        mark, lines = error.problem_mark, self._text.rstrip().split("\n")
         if "end of stream" in str(error.problem) or "simple key" in str(error.context):
             mark = error.context_mark or mark  # Where the quotation or the key began, not where its end was missed.
         number = min(mark.line + 1, len(lines))
         message, suggestion = f"Not valid YAML: {error.problem}.", f"Check the indentation. {_QUOTE_IT}"
         if "\\t" in str(error.problem):
             message, suggestion = "YAML does not allow a tab here.", "Use spaces."
+        elif lines[number - 1].startswith("```"):
+            message, suggestion = "This is a Markdown code fence.", "Remove it."
+        elif odd := [each for each, text in enumerate(lines[:number], 1) if _NO_BREAK_SPACE.search(text.lstrip(" "))]:
+            number, (message, suggestion) = odd[-1], _USE_PLAIN_SPACES
         elif "escape" in str(error.problem):
             suggestion = "Write \\\\ for a backslash, or use single quotes."
         elif "{{" in _QUOTED.sub("", lines[number - 1]):

@@ -118,6 +118,15 @@ def test_files_are_written_moved_and_read_in_a_scratch_folder(tested, tmp_path):
     assert {path.name for path in tmp_path.rglob("*")} == {"in", "a.csv", "test.pipeline.json", "test.test.json"}
 
 
+def test_a_file_for_each_distinct_path_is_written_to_the_scratch_folder_too(tested, tmp_path):
+    split = stage("split", "write_file", {"path": "by/{{ item.k }}.csv", "data": [{"k": "a"}, {"k": "b"}]})
+    expect = {"that": "result.files[*].path == ['by/a.csv', 'by/b.csv']", "files": {"by/b.csv": ["k", "b"]}}
+
+    tested([split], {"expect": expect})
+
+    assert not (tmp_path / "by").exists()
+
+
 def test_handlers_run_and_retries_and_rate_limits_do_not_wait(tested):
     slow = {"retry": {"attempts": 3, "delay": "1d", "on": ["Busy"]}, "rate_limit": "1/d"}
     mocks = {"charge": [{"times": 2, "error": "later", "error_type": "Busy"}, {"output": 20}]}

@@ -187,6 +187,10 @@ def every_component(url):
         stage("move", "move_file", {"from": "rows.csv", "to": "done/"}),
         stage("few", "filter", {"items": ALL, "condition": "index < 2"}),
         stage("sum", "aggregate", {"items": ALL, "metrics": {"total": "sum(total)"}}),
+        stage("sort", "sort", {"items": ALL, "by": [{"desc": "total"}]}),
+        stage("distinct", "distinct", {"items": ALL, "key": "id"}),
+        stage("join", "join", {"left": ALL, "right": ALL, "on": "id", "as": "same"}),
+        stage("split", "write_file", {"path": "by/{{ item.id }}.csv", "data": ALL}),
         transform("last", "`1`"),
     ]
 

@@ -5,13 +5,10 @@ import os
 import shutil
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from typing import Any
 
-from airflow_batch.cli.testing.rewriting import file_fields, with_fields
-from airflow_batch.expressions import struct
-from airflow_batch.expressions.tree import invoke
+from airflow_batch.cli.testing.rewriting import file_fields
+from airflow_batch.expressions import Tree, struct
 from airflow_batch.formats.paths import is_url
 from airflow_batch.pipeline import Stage
 
@@ -22,15 +19,14 @@ _READ_AND_CHANGED = ("sqlite", "from", "to")
 def with_paths(stage: Stage, change: Callable[[str, str], str]) -> Stage:
     """The stage with `change` made to each path of its config, given its key and its value."""
 
-    def changed(key: str, path: Any) -> Any:
-        return change(key, path) if isinstance(path, str) and path else path
+    def changed(key: str, template: Tree) -> Tree:
+        # The tree calls a function with the pieces of the path, which a component may look at, so they stay.
+        return replace(template, value=lambda *pieces: (path := template.value(*pieces)) and change(key, path))
 
-    keys, arguments = file_fields(stage), stage.argument.members
-    trees = {key: invoke(partial(changed, key), stage.trees[key]) for key in keys}
-    # A path that the component fills in for each item is only text in the argument.
-    as_written = {key: arguments[key] for key in keys if arguments[key].kind == "literal"}
-    stage = with_fields(stage, trees)
-    return replace(stage, argument=struct(stage.argument.members | as_written))
+    trees = {key: changed(key, stage.trees[key]) for key in file_fields(stage) if stage.trees[key].kind == "invoke"}
+    arguments = stage.argument.members
+    arguments |= {key: tree for key, tree in trees.items() if arguments[key].kind == "invoke"}
+    return replace(stage, trees={**stage.trees, **trees}, argument=struct(arguments))
 
 
 class ScratchFiles:
