@@ -95,12 +95,14 @@ class _Expansion:
         entry_id, stored = self._fresh_id(include, "input"), dict[str, Tree]()
 
         def held(key: str, tree: Tree) -> Tree:
-            # An output is stored, so what can be had from the run itself, such as a secret, stays out of it.
-            if all(each[0] != "stages" for each in references(tree)) and NOW not in tree.free:
-                stored[key] = Tree("let", (tree, literal(None)), binds=(Symbol(),))  # It is only checked.
-                return tree
-            stored[key] = tree
-            return path("stages", entry_id, "output", "input", key)
+            paths = list(references(tree))
+            if NOW in tree.free or all(each[0] == "stages" for each in paths):
+                stored[key] = tree
+                return path("stages", entry_id, "output", "input", key)
+            # It may hold a secret, so it is only checked here. What it takes from stages is stored in its place.
+            sources = Tree("list", tuple(path(*each[:3]) for each in paths if each[0] == "stages"))
+            stored[key] = Tree("let", (tree, sources), binds=(Symbol(),))
+            return tree
 
         given = _input_tree(include, contract, held)
         # The other stages' fingerprints follow this output, which must so change with any edit to the input.

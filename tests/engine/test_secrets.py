@@ -74,6 +74,22 @@ def test_a_secret_stays_out_of_logs_errors_and_the_store_and_serves_a_redrive(
     assert keys == ([0o600] if source == "input.token" and not fernet_key else [])
 
 
+def test_an_include_stores_no_secret_that_it_is_given_and_follows_its_other_input(tmp_path):
+    given = {"login": {"token": "{{ input.token }}", "n": "{{ stages.n.output }}"}}
+    files = {"a.json": json.dumps(reading("{{ length(input.login.token) * input.login.n }}"))}
+
+    def pipeline(n):
+        stages = [
+            stage("n", "json_transform", {"data": n}),
+            stage("inc", "include", {"path": "a.json", "input": given}),
+        ]
+        return {"input": DECLARED, "stages": stages}
+
+    assert run(pipeline(1), tmp_path, {"token": SECRET}, files) == len(SECRET)
+    assert redrive(pipeline(2), tmp_path) == 2 * len(SECRET)
+    assert "hunter2" not in stored_text(tmp_path)
+
+
 def test_without_a_key_airflow_stores_no_secret_and_gives_it_again(tmp_path):
     pipeline, given = leaky("input.token", seen := []), {"token": SECRET}
     assert secret_inputs.offer_input("test", lay_out(pipeline, tmp_path), given) == [SECRET]

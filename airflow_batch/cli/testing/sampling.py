@@ -9,6 +9,7 @@ from typing import Any
 from airflow_batch.cli.testing.rewriting import with_members
 from airflow_batch.columns import Columns
 from airflow_batch.components.base import Call, Component, ListWriter, Operation, StageContext
+from airflow_batch.components.builtin.read_file import ReadFile
 from airflow_batch.components.source import Piece, Source
 from airflow_batch.engine.calls.executors import is_async
 from airflow_batch.formats.chunk import Chunk
@@ -21,7 +22,9 @@ def sampled(stage: Stage, limit: int, on_cut: Callable[[], None]) -> Stage:
     if issubclass(component, Source):
 
         def read(source: Source, piece: Piece, context: StageContext) -> Iterator[Chunk]:
-            pieces = getattr(component, "pieces_in_turn", component.survey)(source, context)
+            pieces = (
+                source.pieces_in_turn(context) if isinstance(source, ReadFile) else component.survey(source, context)
+            )
             return _first_chunks((c for each in pieces for c in component.read(source, each, context)), limit, on_cut)
 
         return with_members(stage, runner=Component.runner, survey=lambda source, context: [Piece(0, {})], read=read)
