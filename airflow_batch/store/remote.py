@@ -1,7 +1,9 @@
-"""A work store in any object store that Airflow can reach."""
+"""A work store in any object store that Airflow can reach. Each request is a round trip, so it makes few of them."""
 
+import re
+from collections.abc import Iterator
 from contextlib import suppress
-from io import BufferedReader
+from io import BufferedReader, BytesIO
 from tempfile import SpooledTemporaryFile
 from typing import Any
 
@@ -9,12 +11,22 @@ from airflow_batch.connections import filesystem
 from airflow_batch.settings import MB
 from airflow_batch.store.base import PendingFile, Store
 
+WRITTEN_ONCE = re.compile(r"runs/.*/(outcome\.json|commits/\d+\.json|(input|file)-[0-9a-f]+\.json|[0-9a-f]{16}\.jsonl)")
+"""The keys that never get a second content, as each is named after one try or after its content."""
+
+_LARGEST_CACHED = 64 * 1024
+_MOST_CACHED = 256
+
 
 class RemoteStore(Store):
     def __init__(self, location: str, conn_id: str) -> None:
         super().__init__(location)
         self._conn_id = conn_id
-        self._root = filesystem(location, conn_id or None)[1]
+        files, root = filesystem(location, conn_id or None)
+        self._root = root.rstrip("/")
+        self._is_s3 = "s3" in files.protocol
+        self._cached: dict[str, bytes] = {}
+        """Small files that are written once, and that this process has read or written."""
 
     @property
     def files(self) -> Any:
@@ -25,9 +37,11 @@ class RemoteStore(Store):
         return address.replace("://", f"://{self._conn_id}@", 1) if self._conn_id else address
 
     def create(self, key: str, *, durable: bool = False) -> PendingFile:
-        return _PendingUpload(self, self._path(key))
+        return _PendingUpload(self, key, self._path(key))
 
     def open(self, key: str) -> BufferedReader | None:
+        if (data := self._cached.get(key)) is not None:
+            return BufferedReader(BytesIO(data))
         with self.guard(), suppress(FileNotFoundError):
             return BufferedReader(self.files.open(self._path(key), "rb", block_size=8 * MB), MB)
         return None
@@ -35,17 +49,23 @@ class RemoteStore(Store):
     def put(self, key: str, data: bytes, *, durable: bool = False) -> None:
         with self.guard():
             self.files.pipe_file(self._path(key), data)  # An upload that a signal cuts off would publish its start.
+        self._cache(key, data)
 
     def get(self, key: str) -> bytes | None:
+        if (data := self._cached.get(key)) is not None:
+            return data
         with self.guard(), suppress(FileNotFoundError):
-            return bytes(self.files.cat_file(self._path(key)))  # One request, where `open` makes two.
-        return None
+            # s3fs would first ask for the size, to see whether to fetch parts side by side.
+            serially = {"max_concurrency": 1} if self._is_s3 and hasattr(self.files, "_cat_file_concurrent") else {}
+            data = bytes(self.files.cat_file(self._path(key), **serially))
+            self._cache(key, data)
+        return data
 
     def names(self, folder: str) -> list[str]:
+        path = self._path(folder)
         with self.guard(), suppress(FileNotFoundError):
-            return sorted(
-                path.rstrip("/").rpartition("/")[2] for path in self.files.ls(self._path(folder), detail=False)
-            )
+            paths = self._s3_paths(f"{path}/", Delimiter="/") if self._is_s3 else self.files.ls(path, detail=False)
+            return sorted(each.rstrip("/").rpartition("/")[2] for each in paths if each != f"{path}/")
         return []
 
     def sizes(self, folder: str) -> dict[str, int]:
@@ -54,19 +74,40 @@ class RemoteStore(Store):
         return {folder + path.removeprefix(base): info["size"] for path, info in found.items()}
 
     def delete(self, key: str) -> None:
+        self._cached = {kept: data for kept, data in self._cached.copy().items() if not kept.startswith(key)}
+        path = self._path(key)
         with self.guard(), suppress(FileNotFoundError):
-            if paths := self.files.find(self._path(key)):
+            found = self._s3_paths(path) if self._is_s3 else self.files.find(path)
+            if paths := [each for each in found if f"{each}/".startswith(f"{path}/")]:
                 self.files.rm(paths)
 
+    def _s3_paths(self, start: str, **options: str) -> Iterator[str]:
+        """The paths that start so. Where there is none, as is usual, s3fs would make up to two further requests."""
+        bucket, _, prefix = start.partition("/")
+        request = {"Bucket": bucket, "Prefix": prefix, **options}
+        while True:
+            page = self.files.call_s3("list_objects_v2", **request)
+            yield from (f"{bucket}/{each['Prefix']}" for each in page.get("CommonPrefixes", ()))
+            yield from (f"{bucket}/{each['Key']}" for each in page.get("Contents", ()))
+            if not page.get("IsTruncated"):
+                return
+            request["ContinuationToken"] = page["NextContinuationToken"]
+
+    def _cache(self, key: str, data: bytes) -> None:
+        if len(data) <= _LARGEST_CACHED and WRITTEN_ONCE.fullmatch(key):
+            if len(self._cached) >= _MOST_CACHED:
+                self._cached = {}
+            self._cached[key] = data
+
     def _path(self, key: str) -> str:
-        return f"{self._root.rstrip('/')}/{self._checked(key)}"
+        return f"{self._root}/{self._checked(key)}"
 
 
 class _PendingUpload:
     """Gathers the file locally, so that a task that is killed leaves no half-made upload to be paid for."""
 
-    def __init__(self, store: RemoteStore, path: str) -> None:
-        self._store, self._path = store, path
+    def __init__(self, store: RemoteStore, key: str, path: str) -> None:
+        self._store, self._key, self._path = store, key, path
         self._file = SpooledTemporaryFile(MB)  # noqa: SIM115
 
     def write(self, data: bytes) -> None:
@@ -75,7 +116,11 @@ class _PendingUpload:
 
     def publish(self) -> None:
         with self._store.guard(), self._file:
+            size = self._file.tell()
             self._file.seek(0)
+            if size <= MB:
+                self._store.put(self._key, self._file.read())
+                return
             with self._store.files.open(self._path, "wb", block_size=16 * MB) as upload:
                 while data := self._file.read(MB):
                     upload.write(data)
