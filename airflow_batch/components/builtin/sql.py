@@ -1,7 +1,5 @@
 import re
 from collections.abc import Iterator, Mapping
-from functools import lru_cache
-from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
@@ -9,23 +7,20 @@ from pydantic import Field
 from airflow_batch.components.base import (
     UNCHANGED,
     Call,
-    Component,
-    Joined,
     Operation,
     Placement,
     StageContext,
     Traits,
     Verbatim,
 )
-from airflow_batch.formats.paths import is_url, join_path
+from airflow_batch.components.database import DatabaseComponent
 from airflow_batch.services.sql.errors import SqlError
-from airflow_batch.services.sql.statement import Statement
 
 # Two braces also open PostgreSQL's nested arrays, as in '{{1,2},{3,4}}'.
 _TEMPLATE = re.compile(r"\{\{++(?![^{}]*\}+\s*,\s*\{|[-\d\s,.]*\}\})")
 
 
-class Sql(Component):
+class Sql(DatabaseComponent):
     """Runs a SQL statement on any database that has an Airflow `common.sql` hook.
 
     The output is the list of rows, each an object by column name, however many there are. A statement that has no
@@ -36,10 +31,6 @@ class Sql(Component):
     row, or null where it has none.
     """
 
-    conn_id: str = ""
-    """The Airflow connection of the database."""
-    sqlite: Annotated[str, Joined(join_path)] = ""
-    """Instead of `conn_id`: the path of a local SQLite file, which is made if need be."""
     query: Annotated[str, Verbatim()] = Field(min_length=1)
     """One statement, with `:name` wherever a value goes. It is never a template."""
     params: dict[str, Any] = Field(default_factory=dict)
@@ -65,56 +56,60 @@ class Sql(Component):
     @classmethod
     def problems(cls, config: Mapping[str, Any], placement: Placement) -> Iterator[tuple[str, str]]:
         query, params = config.get("query"), config.get("params", {})
-        if bool(config.get("conn_id")) == bool(config.get("sqlite")):
-            yield "sqlite" if "sqlite" in config else "conn_id", "Name the database by `conn_id`, or else by `sqlite`."
+        yield from super().problems(config, placement)
         if not isinstance(query, str):
             return
         if _TEMPLATE.search(query):
             yield "query", 'A query cannot hold a template. Write :name there, and "params": {"name": "{{ ... }}"}.'
-        elif isinstance(params, dict) and "\\" not in query:  # Where a quotation with one ends depends on the database.
-            statement = Statement(query)
-            if lacking := statement.lacking(params):
-                yield "params" if "params" in config else "query", lacking
-            for name in params:
-                if name not in statement.names and re.search(rf"'%?:{re.escape(name)}%?'", query):
-                    yield "query", f"Inside quotes, :{name} is only text. Leave them out to bind the parameter."
+            return
+        from airflow_batch.services.sql.statement import SEVERAL_STATEMENTS, Statement
+
+        # Which database will run it is not known yet, so a mistake counts only if it is one for each of them.
+        readings = Statement.readings(query)
+        if all(statement.is_script for statement in readings):
+            yield "query", SEVERAL_STATEMENTS
+        if not isinstance(params, dict):
+            return
+        if all(lacking := [statement.lacking(params) for statement in readings]):
+            yield "params" if "params" in config else "query", lacking[0]
+        for name in params:
+            is_used = any(name in statement.names for statement in readings)
+            if not is_used and re.search(rf"'%?:{re.escape(name)}%?'", query):
+                yield "query", f"Inside quotes, :{name} is only text. Leave them out to bind the parameter."
 
     @classmethod
     def traits(cls, config: Mapping[str, Any]) -> Traits:
-        only_reads = Statement(config["query"]).only_reads
+        from airflow_batch.services.sql.statement import Statement
+
+        only_reads = all(statement.only_reads for statement in Statement.readings(config["query"]))
         return Traits(effects=not only_reads, idempotent=only_reads, waits=True)
 
     @classmethod
     def bind(cls, context: StageContext) -> Operation:
-        from airflow_batch.services.sql.database import Databases
+        from airflow_batch.services.sql.query import Queries
 
-        databases = Databases(context.config["query"], context.concurrency, context.timeout)
+        queries = Queries(
+            context.config["query"], context.concurrency, context.timeout, has_effects=context.traits.effects
+        )
         if isinstance(conn_id := context.constants.get("conn_id"), str):
-            databases.get(conn_id)
+            queries.on(conn_id)
 
         def run(argument: Mapping[str, Any]) -> Any:
             config, rows = cls.parse(argument), context.new_list()
-            return (
-                rows.finish() if databases.get(config._database(context)).run(config.params, rows.extend) else UNCHANGED
-            )
+            query = queries.on(config.database(context))
+            columns = query.run(config.params, rows, expects_many=not context.placement.in_loop)
+            return UNCHANGED if columns is None else rows.finish(columns)
 
         def run_group(arguments: list[Mapping[str, Any]]) -> Any:
-            database = (first := cls.parse(arguments[0]))._database(context)
+            database = (first := cls.parse(arguments[0])).database(context)
             group = [argument.get("params", {}) for argument in arguments]
+            named = (first.conn_id, first.sqlite)
             for argument, params in zip(arguments, group, strict=True):
                 # Parsing every record's config would slow a bulk load down.
-                is_alike = (argument.get("conn_id", ""), argument.get("sqlite", "")) == (first.conn_id, first.sqlite)
-                if not (is_alike and type(params) is dict) and cls.parse(argument)._database(context) != database:
+                is_alike = (argument.get("conn_id", ""), argument.get("sqlite", "")) == named
+                if not (is_alike and type(params) is dict) and cls.parse(argument).database(context) != database:
                     raise SqlError("A bulk group is one transaction, so its records must have the same database.")
-            return databases.get(database).run_group(group) or UNCHANGED
+            return queries.on(database).run_group(group) or UNCHANGED
 
         bulk = context.placement.bulk
-        return Call(run_group if bulk else run, context.argument, handler=databases, per_record=bulk)
-
-    def _database(self, context: StageContext) -> str | Path:
-        if is_url(self.sqlite):
-            raise SqlError(f"A SQLite file must be local, which {self.sqlite} is not.")
-        return _beside(context.folder, self.sqlite) if self.sqlite else self.conn_id
-
-
-_beside = lru_cache(Path.joinpath)
+        return Call(run_group if bulk else run, context.argument, handler=queries, per_record=bulk)

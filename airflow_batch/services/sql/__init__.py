@@ -1,1 +1,1 @@
-"""SQL statements, on SQLAlchemy."""
+"""SQL databases: connections through Airflow's hooks, queries, and loads into tables."""

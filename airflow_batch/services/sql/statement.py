@@ -1,21 +1,17 @@
 """Finds the `:name` parameters in a query, and what kind of statement it is."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from airflow_batch.errors import did_you_mean
 from airflow_batch.services.sql.errors import SqlError
+from airflow_batch.services.sql.lexing import dialects_that_differ, lex
 from airflow_batch.values import LazyList, to_text
 
-_BACKSLASH_ESCAPES = {"mysql", "mariadb", "snowflake", "bigquery", "hive", "databricks", "clickhouse"}
-_PLAIN_QUOTES = r"""'[^']*'|"[^"]*" """
-_ESCAPED_QUOTES = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*" """
-_NOT_CODE = r"""
-    --[^\n]* | /\*.*?\*/ | `[^`]*`
-    | (?<!\w)[Ee]'(?:[^'\\]|\\.|'')*'
-    | (?<![\w$])(\$(?:[^\W\d]\w*)?\$).*?\1
-"""
+SEVERAL_STATEMENTS = "The query holds more than one statement. Give each a stage of its own."
+
 _PARAMETER = re.compile(
     r"""
       \b(?P<among>(?P<negated>NOT\s+)?IN)\s*(?P<bracket>\(\s*)?:(?P<members>[^\W\d]\w*+)(?(bracket)\s*\))
@@ -27,47 +23,53 @@ _BEFORE_ARRAY = re.compile(r"\b(ANY|ALL|SOME)\s*\(\s*$", re.I)
 _ARRAY_CAST = re.compile(
     r'(\s*::\s*|\s+AS\s+)[\w."]+(\s+(precision|varying|with(out)? time zone))?(\([\d,\s]*\))?\[', re.I
 )
+_ROW_LOCK = re.compile(r"\bfor\s+(no\s+key\s+)?update\b")
+# The last three may also be the names of columns or functions.
+_WRITING_VERB = re.compile(r"(?<![:.\w])((update|delete)\b|(insert|merge|upsert)\b(?!\s*[(,])|replace\s+into\b)")
+_SEQUENCE = re.compile(r"\b(nextval|setval|next\s+value\s+for)\b")
 
 
 class Slot(NamedTuple):
-    """One use of a parameter."""
+    """One use of a parameter, and its place in the query."""
 
     name: str
+    start: int
+    end: int
+    template: str
+    """What takes that place, with `{}` for the placeholder."""
     convert: Callable[[Any], Any]
+    expands: bool = False
+    """Whether it becomes a placeholder for each member of its list."""
 
 
 class Statement:
-    def __init__(self, query: str, dialect: str = "") -> None:
-        self._postgres = dialect == "postgresql"
-        quotes = _ESCAPED_QUOTES if dialect in _BACKSLASH_ESCAPES else _PLAIN_QUOTES
-        code = re.sub(f"{_NOT_CODE}|{quotes}", _blanked, query, flags=re.S | re.X)
-        self.slots: dict[str, Slot] = {}
-        """By their names in `text`."""
-        self.text = self._rewritten(query, code)
-        """For SQLAlchemy's `text`, which takes any colon that is not escaped for a parameter."""
+    def __init__(self, query: str, dialect: str) -> None:
+        self.query, self._is_postgres = query, dialect == "postgresql"
+        self.code, count, self._is_balanced = lex(query, dialect)
+        self.is_script = count > 1
+        self.end = len(self.code.rstrip("; \t\r\n"))
+        """Where the statement ends, short of a semicolon and comments."""
+        self.slots = [self._slot(found) for found in _PARAMETER.finditer(self.code)]
 
-        words = re.findall(r"(?<![:.\w])\w+", re.sub(r"\bfor\s+(no\s+key\s+)?update\b", "", code.lower())) or [""]
-        verbs = words if words[0] == "with" else words[:1]
-        self.writes = words[0] == "replace" or not {"insert", "update", "delete", "merge", "upsert"}.isdisjoint(verbs)
+        code = _ROW_LOCK.sub("", self.code.lower())
+        words = re.findall(r"(?<![:.\w])\w+", code) or [""]
+        self.writes = words[0] in ("insert", "update", "delete", "merge", "upsert", "replace") or (
+            words[0] == "with" and _WRITING_VERB.search(code) is not None
+        )
+        """Whether it changes rows and nothing else. DDL and procedures may commit on their own."""
         self.only_writes = self.writes and ("output" if dialect == "mssql" else "returning") not in words
-        self.only_reads = words[0] in ("select", "with", "values", "table") and not (self.writes or "into" in words)
-        self.is_script = ";" in code.rstrip().rstrip("; \n") and "atomic" not in words
+        self.selects = words[0] in ("select", "with", "values", "table") and not (self.writes or "into" in words)
+        self.only_reads = (self.selects and not _SEQUENCE.search(code)) or words[0] in ("show", "describe", "desc")
+
+    @classmethod
+    def readings(cls, query: str) -> list["Statement"]:
+        """What databases might make of a query, for when it is not yet known which of them will run it."""
+        statements = [cls(query, dialect) for dialect in dialects_that_differ(query)]
+        return [statement for statement in statements if statement._is_balanced] or statements
 
     @property
     def names(self) -> list[str]:
-        return list(dict.fromkeys(slot.name for slot in self.slots.values()))
-
-    @property
-    def expanding(self) -> list[str]:
-        """The slots that become a placeholder for each member of their list."""
-        return [key for key, slot in self.slots.items() if slot.convert is _members]
-
-    def values(self, params: Mapping[str, Any]) -> dict[str, Any]:
-        """What to bind to `text`."""
-        try:
-            return {key: convert(params[name]) for key, (name, convert) in self.slots.items()}
-        except KeyError:
-            raise SqlError(self.lacking(params)) from None
+        return list(dict.fromkeys(slot.name for slot in self.slots))
 
     def lacking(self, params: Mapping[str, Any]) -> str:
         """A message that names the parameters which have no value, if there are any."""
@@ -76,50 +78,70 @@ class Statement:
         hint = did_you_mean(missing[0], params.keys() - self.names)
         return f"The query uses {', '.join(f':{name}' for name in missing)}, which params does not give. {hint}".strip()
 
-    def _rewritten(self, query: str, code: str) -> str:
-        pieces, position = [], 0
-        for found in _PARAMETER.finditer(code):
-            pieces += [query[position : found.start()].replace(":", "\\:"), self._placeholder(found, code)]
-            position = found.end()
-        return "".join([*pieces, query[position:].replace(":", "\\:")])
+    def values(self, slots: Mapping[str, Slot], params: Mapping[str, Any]) -> dict[str, Any]:
+        """What to bind for each of these slots."""
+        try:
+            return {key: slot.convert(params[slot.name]) for key, slot in slots.items()}
+        except KeyError:
+            raise SqlError(self.lacking(params)) from None
 
-    def _placeholder(self, found: re.Match[str], code: str) -> str:
+    def render(
+        self, placeholder: Callable[[Slot], str], escape: Callable[[str], str], start: int = 0, end: int | None = None
+    ) -> str:
+        """The query, or a part of it, with placeholders for its parameters and the text between them escaped."""
+        pieces, end = [], len(self.query) if end is None else end
+        for slot in self.slots_within(start, end):
+            pieces += [escape(self.query[start : slot.start]), slot.template.format(placeholder(slot))]
+            start = slot.end
+        return "".join([*pieces, escape(self.query[start:end])])
+
+    def values_of_group(self, slots: Sequence[Slot], group: Sequence[Mapping[str, Any]]) -> list[list[Any]]:
+        """The values of each slot for a group of records, not yet converted."""
+        try:
+            return [list(map(itemgetter(slot.name), group)) for slot in slots]
+        except KeyError:
+            raise SqlError(next(filter(None, map(self.lacking, group)))) from None
+
+    def slots_within(self, start: int, end: int) -> list[Slot]:
+        return [slot for slot in self.slots if start <= slot.start < end]
+
+    def _slot(self, found: re.Match[str]) -> Slot:
+        start, end = found.span()
         if name := found["name"]:
-            before = code[max(found.start() - 80, 0) : found.start()]
-            is_array = self._postgres and (_BEFORE_ARRAY.search(before) or _ARRAY_CAST.match(code, found.end()))
-            return self._slot(name, _array if is_array else _scalar)
-        if self._postgres:  # An array has no limit on its length, and keeps its type when it is empty.
-            return f"{' <> ALL' if found['negated'] else ' = ANY'}({self._slot(found['members'], _array_of_members)})"
-        return f"{found['among']} {self._slot(found['members'], _members)}"
-
-    def _slot(self, name: str, convert: Callable[[Any], Any]) -> str:
-        slot = Slot(name, convert)
-        key = next((key for key, known in self.slots.items() if known == slot), f"p{len(self.slots)}")
-        self.slots[key] = slot
-        return f":{key}"
+            before = self.code[max(start - 80, 0) : start]
+            is_array = self._is_postgres and (_BEFORE_ARRAY.search(before) or _ARRAY_CAST.match(self.code, end))
+            return Slot(name, start, end, "{}", _array if is_array else scalar)
+        if self._is_postgres:  # An array has no limit on its length, and keeps its type when it is empty.
+            template = " <> ALL({})" if found["negated"] else " = ANY({})"
+            return Slot(found["members"], start, end, template, _array_of_members)
+        return Slot(found["members"], start, end, found["among"] + " {}", _members, expands=True)
 
 
-def _blanked(found: re.Match[str]) -> str:
-    """A comment or a quotation, as long as it was but with nothing in it to find."""
-    return (" " if found[0][0] in "-/" else '"') * len(found[0])
-
-
-def _scalar(value: Any) -> Any:
+def scalar(value: Any) -> Any:
+    """A value as it is bound: a list or an object as its JSON."""
     return to_text(value) if type(value) is not str and isinstance(value, dict | list | LazyList) else value
+
+
+def array_literal(members: list[Any], *, nests: bool = False) -> str:
+    """A PostgreSQL array. Bound as text, it takes on whatever type is needed. Unless it `nests`, lists are JSON."""
+
+    def spelled(member: Any) -> str:
+        if nests and type(member) is list:
+            return array_literal(member, nests=True)
+        return "NULL" if member is None else '"' + to_text(member).replace("\\", "\\\\").replace('"', '\\"') + '"'
+
+    return "{" + ",".join(map(spelled, members)) + "}"
 
 
 def _members(value: Any) -> list[Any]:
     if isinstance(value, LazyList):
         value = value.held("A list in a query's params")
-    return [_scalar(member) for member in value] if isinstance(value, list) else [_scalar(value)]
+    return [scalar(member) for member in value] if isinstance(value, list) else [scalar(value)]
 
 
 def _array(value: Any) -> Any:
-    """A PostgreSQL array literal. Bound as text, it takes on whatever type the query needs."""
-    return _array_of_members(value) if isinstance(value, list | LazyList) else _scalar(value)
+    return _array_of_members(value) if isinstance(value, list | LazyList) else scalar(value)
 
 
 def _array_of_members(value: Any) -> str:
-    texts = (None if member is None else to_text(member) for member in _members(value))
-    quoted = ("NULL" if text is None else '"' + text.replace("\\", "\\\\").replace('"', '\\"') + '"' for text in texts)
-    return "{" + ",".join(quoted) + "}"
+    return array_literal(_members(value))

@@ -1,0 +1,103 @@
+"""The `write_table` component."""
+
+import math
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import closing
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
+
+from pydantic import Field
+
+from airflow_batch.components.base import ConfigError, Items, Placement, Report, StageContext, Traits
+from airflow_batch.components.database import DatabaseComponent
+from airflow_batch.formats.options import ColumnType
+from airflow_batch.stats import Counts
+
+if TYPE_CHECKING:
+    from airflow_batch.services.sql.tables.load import Refusal
+
+_NEEDS_KEY = "An upsert needs `key`: the columns by which a row is found."
+
+
+class WriteTable(DatabaseComponent):
+    """Loads a list of records into a table, in one transaction and by the database's fastest way.
+
+    The output is `{table, count}`. A missing table is created, with types that suit all the records. A row that the
+    database refuses, or that has a value which it would cut to fit, fails alone and is in `stages.ID.failures`. If more
+    rows fail than is allowed, nothing is loaded.
+    """
+
+    allowed: ClassVar[Literal["outside_loops"]] = "outside_loops"
+    reports: ClassVar[tuple[str, ...]] = ("output", "stats", "failures")
+    example: ClassVar[dict[str, Any]] = {
+        "stages": [
+            {
+                "id": "load",
+                "component": "write_table",
+                "config": {"data": "{{ input.orders }}", "sqlite": "shop.db", "table": "orders", "key": ["id"]},
+            }
+        ],
+        "input": {"orders": [{"id": 1, "total": 20}, {"id": 2, "total": 35.5}]},
+        "result": {"table": "orders", "count": 2},
+    }
+
+    data: Items
+    """A list of objects. A key that a record lacks is null."""
+    table: str = Field(min_length=1)
+    """The table, or `schema.table`. Names are used as given, and quoted."""
+    key: list[str] = Field(default_factory=list)
+    """The columns that identify a row. They are the primary key of a table that is created."""
+    mode: Literal["append", "upsert", "replace"] | None = None
+    """By default `upsert` with a `key`, where the last record of a key wins, and `append` without. An append adds no
+    row twice in one run. Readers see a replaced table old or new, never between."""
+    columns: list[str] | dict[str, ColumnType] | None = None
+    """The keys to write, in order, with or without their types. By default all, in order of first appearance."""
+    new_columns: Literal["add", "ignore", "fail"] = "add"
+    """What to do with a key for which an existing table has no column."""
+    max_failed_records: Annotated[int, Field(ge=-1)] = 0
+    """The stage fails, and loads nothing, once more rows than this fail; -1 is no limit."""
+
+    @classmethod
+    def problems(cls, config: Mapping[str, Any], placement: Placement) -> Iterator[tuple[str, str]]:
+        yield from super().problems(config, placement)
+        if config.get("mode") == "upsert" and not config.get("key"):
+            yield "mode", _NEEDS_KEY
+
+    @classmethod
+    def traits(cls, config: Mapping[str, Any]) -> Traits:
+        # Even an append is idempotent, since it keeps a ledger of what it has added in this run.
+        return Traits(effects=True, idempotent=True, waits=True)
+
+    def run(self, context: StageContext) -> Report:
+        from airflow_batch.services.sql.database import Database
+        from airflow_batch.services.sql.tables.data import Data
+        from airflow_batch.services.sql.tables.ledger import Ledger
+        from airflow_batch.services.sql.tables.load import Load
+
+        started, total, failures = time.monotonic(), len(self.data), context.new_list()
+        key, state = list(dict.fromkeys(self.key)), context.state
+        mode = self.mode or ("upsert" if key else "append")
+        if mode == "upsert" and not key:
+            raise ConfigError(_NEEDS_KEY)
+        load = Load(
+            data=Data(self.data, dict.fromkeys(self.columns) if isinstance(self.columns, list) else self.columns),
+            table=self.table,
+            key=key,
+            mode=mode,
+            new_columns=self.new_columns,
+            max_refused=math.inf if self.max_failed_records < 0 else self.max_failed_records,
+            ledger=Ledger(state.store, state.folder, self.table, key) if state and mode == "append" else None,
+            refused=lambda refusals: failures.extend(_failure(each, context.stage_id) for each in refusals),
+            progress=lambda done: context.progress(done, total),
+        )
+        with closing(Database(self.database(context), timeout=context.timeout)) as database:
+            load.run(database)
+        failed = failures.finish()
+        counts = Counts(total - len(failed), len(failed))
+        stats = counts.stats(total, time.monotonic() - started)
+        return Report({"table": self.table, "count": counts.succeeded}, stats, failed)
+
+
+def _failure(refusal: "Refusal", stage_id: str) -> dict[str, Any]:
+    kind, message = type(refusal.error).__name__, str(refusal.error)
+    return {"index": refusal.index, "item": refusal.record, "stage": stage_id, "type": kind, "message": message}

@@ -1,0 +1,66 @@
+"""`db` is an empty database behind the connection "test", once for each driver."""
+
+import pytest
+
+from airflow_batch.components.builtin.sql import Sql
+from tests.services.direct import bind
+from tests.support.mariadb import MariaDB
+from tests.support.postgres import Postgres
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with Postgres() as postgres:
+        yield postgres
+
+
+@pytest.fixture(scope="session")
+def mariadb():
+    with MariaDB() as mariadb:
+        yield mariadb
+
+
+class Db:
+    def __init__(self, driver):
+        self.driver, self.calls = driver, []
+        self.is_postgres, self.is_mysql = driver.startswith("psycopg"), driver.startswith("mysql")
+
+    def stage(self, query, **context):
+        """A function of `params`, or with `bulk` of a list of them."""
+        config = {"conn_id": "test", "query": query}
+        self.calls.append(call := bind(Sql, config, **context))
+        if call.per_record:
+            return lambda group: call.function([{**config, "params": params} for params in group])
+        return lambda **params: call.function({**config, "params": params})
+
+    def __call__(self, query, **params):
+        """Runs a query in which names are in double quotes, whatever the database."""
+        try:
+            return self.stage(query.replace('"', "`") if self.is_mysql and "'" not in query else query)(**params)
+        finally:
+            self.calls.pop().handler.clean()
+
+    def rows(self, query="SELECT * FROM t ORDER BY 1"):
+        return [tuple(row.values()) for row in self(query)]
+
+    def ids(self):
+        return [row["id"] for row in self("SELECT id FROM t ORDER BY id")]
+
+
+@pytest.fixture(params=["sqlite", "psycopg", "psycopg2", "mysqlclient", "mysql-connector-python"])
+def db(request, connect, tmp_path, monkeypatch):
+    db = Db(request.param)
+    if db.is_postgres:
+        postgres = request.getfixturevalue("postgres")
+        postgres.execute("DROP SCHEMA public CASCADE; CREATE SCHEMA public")
+        connect(postgres.connection())
+        monkeypatch.setattr("airflow.providers.postgres.hooks.postgres.USE_PSYCOPG3", db.driver == "psycopg")
+    elif db.is_mysql:
+        mariadb = request.getfixturevalue("mariadb")
+        mariadb.execute("CREATE OR REPLACE DATABASE batch CHARACTER SET utf8mb4")
+        connect(mariadb.connection(extra={"client": db.driver}))
+    else:
+        connect(f"sqlite:///{tmp_path}/test.db")
+    yield db
+    for call in db.calls:
+        call.handler.clean()
