@@ -37,6 +37,14 @@ def test_long_numbers_pass_a_loop_a_schema_and_a_sum(tmp_path):
     assert copied(tmp_path, *stages) == LINES
 
 
+def test_a_long_number_in_a_short_list_stays_a_number(tmp_path):
+    pipeline = {
+        "stages": [stage("read", "read_file", {"path": "in.jsonl"})],
+        "result": "{{to_string(stages.read.output)}}",
+    }
+    assert run(pipeline, tmp_path, files={"in.jsonl": f"{LONG}\n"}) == f"[{LONG}]"
+
+
 def passing_along(record):
     assert type(record["amount"]) is float
     return {**record}

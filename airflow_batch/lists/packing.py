@@ -10,7 +10,7 @@ from airflow_batch.lists.stored import Segment, StoredList
 from airflow_batch.lists.streaming import plain_json
 from airflow_batch.lists.writing import INLINE_BYTES, ListWriter, stored
 from airflow_batch.store import Store
-from airflow_batch.values import LazyList, decode
+from airflow_batch.values import LazyList, decode, encode
 
 
 class Packed(msgspec.Struct, omit_defaults=True):
@@ -50,7 +50,7 @@ def pack(value: Any, store: Store, folder: str) -> Packed:
             return {key: without_long_lists(member, [*path, key]) for key, member in part.items()}
         return [without_long_lists(member, [*path, position]) for position, member in enumerate(part)]
 
-    return Packed(msgspec.Raw(msgspec.json.encode(without_long_lists(value, []))), lists, columns)
+    return Packed(msgspec.Raw(encode(without_long_lists(value, []))), lists, columns)
 
 
 def unpack(packed: Packed, store: Store) -> Any:

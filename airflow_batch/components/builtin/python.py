@@ -16,7 +16,7 @@ from airflow_batch.components.handlers import (
     not_exiting,
     restored,
 )
-from airflow_batch.expressions import literal
+from airflow_batch.expressions import Tree, literal, references
 from airflow_batch.values import copy_json
 
 
@@ -75,7 +75,7 @@ class Python(Component):
 
         if context.config.get("args") is not None:
             argument, by_keyword = context.trees["args"], True
-        elif context.placement.in_loop or "data" in context.config or _needs_an_argument(function):
+        elif _reads_the_record(context.trees["data"]) or "data" in context.config or _needs_an_argument(function):
             argument, by_keyword = context.trees["data"], False
         else:
             argument, by_keyword = literal({}), True
@@ -101,6 +101,11 @@ def _built(target: Any, context: StageContext, copy: Callable[[Any], Any]) -> An
         return target
     with not_exiting():
         return target(**copy(context.constants.get("init", {})))
+
+
+def _reads_the_record(data: Tree) -> bool:
+    """The default `data` in a loop does, except in an included file, where it is still that file's input."""
+    return any(path[:1] in (("record",), ("records",)) for path in references(data))
 
 
 def _needs_an_argument(function: Callable[..., Any]) -> bool:
