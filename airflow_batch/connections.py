@@ -25,8 +25,6 @@ RECHECK_SECONDS = 10.0
 
 _CONNECTION_FIELDS = ("conn_type", "host", "port", "schema", "login", "password", "extra")
 _SSH_SCHEMES = ("sftp", "ssh")
-_SSH_OPTIONS: dict[str, Any] = {"connect_timeout": 60, "keepalive_interval": 30}
-"""Without these, a server that falls silent would hold a call for ever."""
 
 _importing = threading.Lock()
 
@@ -131,7 +129,7 @@ def filesystem(url: str, conn_id: str | None = None) -> tuple["AbstractFileSyste
             # A connection that is missing must fail here, as providers go on with the machine's own credentials.
             found = connection(name[2]) if name[2] else None
             login = [getattr(found, field, None) for field in _CONNECTION_FIELDS]
-            files = known.files if known and known.login == login else _open_filesystem(scheme, name[2])
+            files = known.files if known and known.login == login else _open_filesystem(scheme, name[2], found)
             known = _file_systems[name] = _OpenFileSystem(files, login, time.monotonic())
     return known.files, f"{_root_of(scheme, authority.rpartition('@')[2])}/{key}".removesuffix("/")
 
@@ -150,7 +148,7 @@ def _name_of(url: str, conn_id: str | None) -> tuple[int, str, str | None]:
     return os.getpid(), url.partition("://")[0], conn_id or connection_in(url)
 
 
-def _open_filesystem(scheme: str, conn_id: str | None) -> "AbstractFileSystem":
+def _open_filesystem(scheme: str, conn_id: str | None, found: "Connection | None") -> "AbstractFileSystem":
     _import_airflow()
     from airflow.sdk.io import get_fs, has_fs
 
@@ -162,13 +160,33 @@ def _open_filesystem(scheme: str, conn_id: str | None) -> "AbstractFileSystem":
         )
     try:
         # `ObjectStoragePath` would keep the first file system of each connection for as long as the process lives.
-        files = get_fs(scheme, conn_id, _SSH_OPTIONS if scheme in _SSH_SCHEMES else None)
-    except (ImportError, ValueError) as error:
+        files = get_fs(scheme, conn_id, _ssh_options(found) if found and scheme in _SSH_SCHEMES else None)
+    except (
+        ImportError,
+        ValueError,
+        FileNotFoundError,
+    ) as error:  # A missing key file must not pass for a missing file.
         raise ConnectionSetupError(f"{scheme}:// URLs cannot be opened: {error}") from None
     files.clear_instance_cache()  # Or else fsspec would hand out this one again after it has lost its connection.
     files.dircache.use_listings_cache = False
     files.dircache.clear()
     return files
+
+
+def _ssh_options(found: "Connection") -> dict[str, Any]:
+    """What Airflow's `SSHHook` makes of a connection, and the provider's file system does not."""
+    extra = found.extra_dejson
+    # Without these two, a server that falls silent would hold a call for ever.
+    options: dict[str, Any] = {"connect_timeout": float(extra.get("conn_timeout") or 60), "keepalive_interval": 30}
+    if private_key := extra.get("private_key"):
+        options["client_keys"] = [private_key.encode()]  # As text, it would be taken for the name of a file.
+    if passphrase := extra.get("private_key_passphrase"):
+        options["passphrase"] = passphrase
+    if host_key := extra.get("host_key"):
+        options["known_hosts"] = f"* {host_key if ' ' in host_key else f'ssh-rsa {host_key}'}".encode()
+    elif str(extra.get("no_host_key_check", True)).lower() == "false":
+        options["known_hosts"] = ()  # This stands for the user's own known_hosts file.
+    return options
 
 
 @cache

@@ -162,9 +162,7 @@ class Aggregation:
         `distinct_metrics` are given, in the same order of groups. So only one group is held for long.
         """
         plain = copy(self)
-        plain._metrics = [
-            (name, "count", None) if name in distinct_counts else (name, *rest) for name, *rest in self._metrics
-        ]
+        plain._metrics = [(each[0], "count", None) if each[0] in distinct_counts else each for each in self._metrics]
         firsts: dict[Hashable, Block] = {}
         summaries: dict[Hashable, list[Any]] = {}
 

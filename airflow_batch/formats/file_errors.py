@@ -33,6 +33,7 @@ _LOST_CONNECTION = {
     "SFTPConnectionLost",
     "SFTPNoConnection",
 }
+_SSH_REFUSALS = {"SFTPError", "HostKeyNotVerifiable", "KeyExchangeFailed"}
 _NO_ROUTE_CODES = (errno.EHOSTUNREACH, errno.ENETUNREACH, errno.ENETDOWN)
 _BUSY_CODES = (errno.EBUSY, getattr(errno, "EREMOTEIO", errno.EIO))
 """What s3fs makes of the statuses 503 and 500."""
@@ -72,8 +73,8 @@ def explained(verb: str, path: str, conn_id: str | None = None) -> Iterator[None
                 raise lost from None
             if isinstance(error, PermissionError):
                 forget_filesystem(path, conn_id)  # Its key may have been replaced a moment ago.
-            if "SFTPError" in names:
-                raise FileError(f"Cannot {verb} {path}: the server says {str(error)!r}.") from None
+            if names & _SSH_REFUSALS:
+                raise FileError(f"Cannot {verb} {path}: {str(error).rstrip('.')}.") from None
         if not (isinstance(error, _REFUSALS) or code in _REFUSAL_CODES):
             raise
         reason = getattr(error, "strerror", None) or str(error)

@@ -97,3 +97,17 @@ def test_a_server_that_is_down_is_unreachable(sftp):
     with pytest.raises(FileConnectionError) as caught:
         upload(sftp, "a.bin", b"1")
     assert (caught.value.unreachable, caught.value.repeatable) == (True, True)
+
+
+def test_keys_in_the_connection_are_used_and_checked(sftp, monkeypatch):
+    def look(**extra):
+        monkeypatch.setenv(f"AIRFLOW_CONN_{sftp.conn_id.upper()}", sftp.connection(None, **extra))
+        return find(sftp.url("*"), sftp.root, sftp.conn_id)
+
+    private_key = sftp.client_key.export_private_key().decode()
+    with pytest.raises(ConnectionSetupError, match="absent"):
+        look(key_file=str(sftp.root / "absent"))
+    for extra in ({"host_key": sftp.client_key.export_public_key().decode()}, {"no_host_key_check": "false"}):
+        with pytest.raises(FileError, match="Host key is not trusted"):
+            look(private_key=private_key, **extra)
+    assert look(private_key=private_key, host_key=sftp.host_key.export_public_key().decode()) == []

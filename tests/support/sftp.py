@@ -18,6 +18,7 @@ class SftpServer:
         """Whether it has OpenSSH's extension for that."""
         self.drops = []
         """The next requests, by name, on which it drops the connection."""
+        self.host_key, self.client_key = (asyncssh.generate_private_key("ssh-ed25519") for _ in range(2))
         self._loop, self._connections = asyncio.new_event_loop(), []
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
@@ -28,8 +29,8 @@ class SftpServer:
     def url(self, path=""):
         return f"sftp://127.0.0.1/{path}"
 
-    def connection(self, password=PASSWORD):
-        login = {"login": USER, "password": password}
+    def connection(self, password=PASSWORD, **extra):
+        login = {"login": USER, "password": password, "extra": extra}
         return json.dumps({"conn_type": "sftp", "host": "127.0.0.1", "port": self.port, **login})
 
     def listing(self):
@@ -62,6 +63,12 @@ class SftpServer:
             def connection_made(self, connection):
                 server._connections.append(connection)
 
+            def public_key_auth_supported(self):
+                return True
+
+            def validate_public_key(self, username, key):
+                return key == server.client_key.convert_to_public()
+
             def password_auth_supported(self):
                 return True
 
@@ -91,7 +98,7 @@ class SftpServer:
                 self.arrived("rename")
                 return super().posix_rename(*arguments)
 
-        key = asyncssh.generate_private_key("ssh-ed25519")
+        key = self.host_key
         return await asyncssh.listen("127.0.0.1", 0, server_factory=Login, server_host_keys=[key], sftp_factory=Files)
 
 

@@ -4,7 +4,7 @@ import logging
 import os
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain, count
+from itertools import chain
 from typing import Any, Literal
 
 from airflow_batch.services.spilling.database import SpillMemoryError, database
@@ -71,7 +71,7 @@ def sorted_lines(table: Table) -> Generator[bytes, None, None]:
 
 
 def _sorted_in_memory(keys: Sequence[Key], batches: list[Batch]) -> Iterator[bytes]:
-    parts = [(batch.lines or b"").split(b"\n")[:-1] for batch in batches]
+    parts = [split_lines(batch.lines or b"") for batch in batches]
     lines = list(chain.from_iterable(parts))
     order = list(range(len(lines)))
     # Each sort is stable, so sorting by the last key first leaves the first key in charge.
@@ -181,15 +181,20 @@ def _cut(lines: bytes) -> tuple[Any, Any]:
     import pyarrow.compute as pc
 
     bare = pc.split_pattern(pa.array([lines], pa.binary()), b"\n").values[:-1]
-    if pc.max(pc.binary_length(bare)).as_py() < _PIECE_BYTES:
-        return pc.binary_join_element_wise(bare, b"", b"\n"), None
-    bounds, owners, start = [], [], 0
-    for number, length in zip(count(), pc.binary_length(bare).to_pylist()):
-        starts = range(start, start := start + length + 1, _PIECE_BYTES)
-        bounds += starts
-        owners += [number] * len(starts)
-    offsets = pa.array([*bounds, start], pa.int32()).buffers()[1]
-    return pa.Array.from_buffers(pa.binary(), len(bounds), [None, offsets, pa.py_buffer(lines)]), pa.array(owners)
+    lengths, owners = pc.binary_length(bare), None
+    if pc.max(lengths).as_py() < _PIECE_BYTES:
+        offsets = pa.Array.from_buffers(pa.int32(), len(bare) + 1, [None, bare.buffers()[1]])
+        bounds = pc.add(offsets, pa.arange(0, len(bare) + 1)).cast(pa.int32())  # Each piece keeps its line break.
+    else:
+        starts: list[int] = []
+        numbers: list[int] = []
+        start = 0
+        for number, length in enumerate(lengths.to_pylist()):
+            cuts = range(start, start := start + length + 1, _PIECE_BYTES)
+            starts += cuts
+            numbers += [number] * len(cuts)
+        bounds, owners = pa.array([*starts, start], pa.int32()), pa.array(numbers)
+    return pa.Array.from_buffers(pa.binary(), len(bounds) - 1, [None, bounds.buffers()[1], pa.py_buffer(lines)]), owners
 
 
 def tagged(tags: Sequence[bytes], lines: Sequence[bytes]) -> bytes:
