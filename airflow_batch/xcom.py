@@ -11,7 +11,7 @@ from airflow_batch.lists.packing import Packed, pack, unpack
 from airflow_batch.lists.streaming import json_within
 from airflow_batch.lists.writing import INLINE_BYTES
 from airflow_batch.store import Store, open_store
-from airflow_batch.values import FLOAT_DECODER, LazyList, decode, encode, kind_of, preview
+from airflow_batch.values import FLOAT_DECODER, LazyList, decode, encode_lines, kind_of, preview
 
 MARK = "$airflow_batch"
 # Airflow's serializer refuses or interprets these keys, and would turn a user's data into an object.
@@ -63,7 +63,7 @@ def records(value: Any, *, exact: bool = False) -> Iterator[Any]:
     if exact or items is value:
         return iter(items)
     if isinstance(items, list):
-        return iter(FLOAT_DECODER.decode(encode(items)))
+        return iter(FLOAT_DECODER.decode_lines(encode_lines(items)))
     return chain.from_iterable(map(FLOAT_DECODER.decode_lines, items.lines()))
 
 
