@@ -2,6 +2,7 @@
 
     BatchError       A mistake in the pipeline or its data. It is shown as a message, without a traceback.
       ServiceError   Another system failed a call. It says whether the call may be repeated.
+      OutageError    A service stayed down. That fails the loop, and never a record.
       NotReadyError  What a stage waits for is not there yet.
     TASK_ERRORS      The machine or the work store failed. That fails the task, and never a record.
 
@@ -46,6 +47,10 @@ class ServiceError(BatchError):
     """The most calls that a stage without `retry` makes, if the error is `repeatable`."""
     first_delay = 1.0
     """The pause before the second of those calls."""
+
+
+class OutageError(BatchError):
+    """A service has been down for longer than its loop waits. The loop fails, and its records stay unprocessed."""
 
 
 class NotReadyError(BatchError):

@@ -4,6 +4,7 @@ import random
 import time
 from collections.abc import Awaitable, Callable, Collection, Coroutine
 from dataclasses import dataclass
+from difflib import get_close_matches
 from itertools import count
 from typing import Any, TypeVar
 
@@ -64,8 +65,16 @@ async def with_retries(
             raise
         except Exception as error:
             if (pause := pause_before_retry(policy, error, next(attempts), random.uniform(0, JITTER))) is None:
+                if policy and policy.on and not policy.covers(error):
+                    _note_near_name(error, policy.on)
                 raise
         await sleep(pause)
+
+
+def _note_near_name(error: Exception, names: Collection[str]) -> None:
+    """Validation cannot know the user's own error classes, so a misspelt one shows only now."""
+    if close := get_close_matches(type(error).__name__, names, n=1, cutoff=0.9):
+        error.add_note(f"It was not retried, as retry.on names {close[0]!r} and not {type(error).__name__!r}.")
 
 
 def call_with_retries(function: Callable[[], _T], policy: RetryPolicy | None) -> _T:

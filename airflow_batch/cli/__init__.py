@@ -30,6 +30,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "schema": authoring.schema,
     "components": authoring.components,
     "watermark": upkeep.watermark,
+    "forget": upkeep.forget,
     "clean": upkeep.clean,
 }
 for _name, _command in _COMMANDS.items():

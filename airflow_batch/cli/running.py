@@ -11,6 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from airflow_batch.cli.terminal import closing_table, logging_to_stderr, reserve_stdout, say, watching
+from airflow_batch.engine.recovery.claims import running_locally
 from airflow_batch.engine.run import Run
 from airflow_batch.engine.runners.local import LocalRunner, open_run, redriven
 from airflow_batch.engine.secret_inputs import offer_input
@@ -55,7 +56,8 @@ def run(
     store = open_store(work_dir, create=True)
     if given is not None and not restart and StoredRun.find(store, pipeline.name, run_id):
         offer_input(run_id, pipeline, given)
-    _finish(open_run(store, pipeline, run_id, given, restart=restart), work_dir, workers)
+    with running_locally(store, pipeline, run_id):
+        _finish(open_run(store, pipeline, run_id, given, restart=restart), work_dir, workers)
 
 
 def redrive(
@@ -69,7 +71,8 @@ def redrive(
     pipeline, store = load_pipeline(file), open_store(work_dir)
     if (stored := StoredRun.find(store, pipeline.name, run_id)) is None:
         raise InvalidInputError(f"The work store {store.location} has no run {run_id!r} of {pipeline.name!r}.")
-    _finish(redriven(stored, pipeline), work_dir, workers)
+    with running_locally(store, pipeline, run_id):
+        _finish(redriven(StoredRun.at(store, stored.home) or stored, pipeline), work_dir, workers)
 
 
 def given_input(pipeline: Pipeline, input_file: str | None, settings: list[str]) -> dict[str, Any] | None:
@@ -87,7 +90,7 @@ def _finish(run: Run, work_dir: str | None, workers: int | None) -> None:
     redrive_hint = f"To run again what failed: airflow-batch redrive {shlex.join(options)}"
     stdout = reserve_stdout()
     try:
-        result = LocalRunner(run, workers or cores(), watching).finish()
+        result = LocalRunner(run, workers or cores(), watching, can_fork=True).finish()
         if closing_table(run, errors=True):
             say(redrive_hint)
         small = json_within(result, MB)

@@ -15,6 +15,7 @@ from airflow_batch.engine.state.progress import BEAT_SECONDS, alongside
 from airflow_batch.engine.status import StageStatus, stage_status
 from airflow_batch.errors import StoreError
 from airflow_batch.pipeline import Stage
+from airflow_batch.stats import Counts
 
 _SECONDS_PER_LINE = 5.0
 
@@ -35,7 +36,11 @@ class _StandardError(logging.Handler):
 def logging_to_stderr() -> None:
     logging.basicConfig(level=logging.INFO, format="%(message)s", handlers=[_StandardError()])
     # A task's log needs these. Here, the progress bar and the closing table say the same.
-    for name in ("airflow_batch.engine.state.progress", "airflow_batch.engine.stages.ranged.summary"):
+    for name in (
+        "airflow_batch.engine.state.progress",
+        "airflow_batch.engine.stages.ranged.summary",
+        "airflow_batch.engine.stages.foreach.summary",
+    ):
         logging.getLogger(name).setLevel(logging.WARNING)
 
 
@@ -94,15 +99,21 @@ def closing_table(run: Run, *, errors: bool) -> bool:
     statuses = [status for status in ranged if status.total is not None]
     if not statuses:
         return False
-    rows = [["stage", "total", "succeeded", "failed", "filtered", "unprocessed", "seconds"]]
+    remembers = run.pipeline.remembers
+    rows = [["stage", *list(Counts().stats(0, 0, remembers=remembers))[:-1], "seconds"]]
     for status in statuses:
-        *counts, seconds = status.counts.stats(status.total or 0, status.elapsed).values()
+        *counts, seconds = status.counts.stats(status.total or 0, status.elapsed, remembers=remembers).values()
         rows.append([status.id, *(f"{count:,}" for count in counts), f"{seconds:.1f}"])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for name, *cells in rows:
         say("  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]))
+    has_failures = False
     for status in statuses:
         if errors or status.state != "failed":
             for group in status.errors:
                 say(f"  {group}")
-    return any(status.counts.failed for status in statuses)
+        outcome = run.outcome(status.id)
+        for group in outcome.nested_errors if outcome else ():
+            say(f"  Within the records of {status.id!r}: {group}")
+        has_failures |= bool(status.counts.failed or (outcome and outcome.partial_records))
+    return has_failures

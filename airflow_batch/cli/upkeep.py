@@ -1,5 +1,6 @@
 """The commands that look after the work store."""
 
+from contextlib import suppress
 from typing import Annotated
 
 import msgspec
@@ -7,18 +8,23 @@ import typer
 
 from airflow_batch.cli.running import File, WorkDir
 from airflow_batch.durations import seconds
-from airflow_batch.engine.state.retention import old_runs, remove
-from airflow_batch.engine.state.watermarks import read_watermark, write_watermark
-from airflow_batch.errors import plural
+from airflow_batch.engine.recovery.retention import old_runs, remove
+from airflow_batch.engine.recovery.sharing import forget as forget_records
+from airflow_batch.engine.state.watermarks import Watermark, read_watermark, watermark_key, write_watermark
+from airflow_batch.errors import did_you_mean, plural
+from airflow_batch.expressions import has_template
 from airflow_batch.pipeline import InvalidInputError, load_pipeline
 from airflow_batch.settings import MB
 from airflow_batch.store import open_store
-from airflow_batch.values import decode, encode, kind_of
+from airflow_batch.values import decode, encode, kind_of, to_text
+
+Scope = Annotated[str | None, typer.Option(metavar="VALUE", help="One value of the `scope`, as text.")]
 
 
 def watermark(
     file: File,
     value: Annotated[str | None, typer.Argument(help="The new watermark: text if it is text now, else JSON.")] = None,
+    scope: Scope = None,
     work_dir: WorkDir = None,
 ) -> None:
     """Show a pipeline's watermark, or set it."""
@@ -26,9 +32,19 @@ def watermark(
     if (spec := pipeline.spec.watermark) is None:
         raise InvalidInputError(f"{file} has no `watermark`.")
     store = open_store(work_dir, create=value is not None)
-    current = read_watermark(store, pipeline.name, spec.initial).value
+    if scope is not None and spec.scope is None:
+        raise InvalidInputError(f"The watermark of {file} has no `scope`.")
+    if scope is None and spec.scope is not None:
+        if has_template(spec.scope):
+            raise InvalidInputError(f"{file} has a watermark for each value of its `scope`. Name one with --scope.")
+        scope = to_text(spec.scope)
+        # A constant scope takes over the watermark from before it, whether or not a run has done so yet.
+        first = store.load(watermark_key(pipeline.name), Watermark)
+        if first and not (first.owner and first.owner.scope) and not store.get(watermark_key(pipeline.name, scope)):
+            scope = None
+    current = read_watermark(store, pipeline.name, spec.initial, scope).value
     if value is not None:
-        write_watermark(store, pipeline.name, current := _read_like(current, value))
+        write_watermark(store, pipeline.name, current := _read_like(current, value), scope)
     print(encode(current).decode())
 
 
@@ -43,6 +59,32 @@ def _read_like(current: object, text: str) -> object:
         raise InvalidInputError(f"The watermark is a JSON {kind_of(current)}, and {text!r} is not JSON.") from None
 
 
+def forget(
+    file: File,
+    stage: Annotated[str | None, typer.Option(metavar="ID", help="One loop. Default: all that remember.")] = None,
+    key: Annotated[
+        str | None, typer.Option(metavar="VALUE", help='One record\'s key, such as A17 or ["north", 17]. Default: all.')
+    ] = None,
+    scope: Scope = None,
+    work_dir: WorkDir = None,
+) -> None:
+    """Drop what a pipeline's loops remember, so that the next run does those records again."""
+    pipeline, store = load_pipeline(file), open_store(work_dir)
+    loops = [each.id for each in pipeline.stages.values() if each.remembers]
+    if not loops:
+        raise InvalidInputError(f"No loop of {file} has `remember`.")
+    if stage is not None and stage not in loops:
+        raise InvalidInputError(f"{file} has no loop {stage!r} that remembers. {did_you_mean(stage, loops)}")
+    keys: list[object] | None = None
+    if key is not None:
+        keys = [key]  # A shell cannot tell the text 17 from the number, so both are forgotten.
+        with suppress(ValueError):
+            keys.append(decode(key))
+    for loop in loops if stage is None else [stage]:
+        count = forget_records(store, pipeline.name, loop, keys, scope)
+        print(f"{loop}: forgot {count:,} {plural('record', count)}.")
+
+
 def clean(
     older_than: Annotated[str, typer.Option(metavar="DURATION", help="Such as 30d or 12h.", show_default=False)],
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list what would be removed.")] = False,
@@ -51,7 +93,7 @@ def clean(
     ] = False,
     work_dir: WorkDir = None,
 ) -> None:
-    """Remove runs that ended long ago from the work store. Running runs and watermarks are spared."""
+    """Remove runs that ended long ago from the work store. Running runs, watermarks and memories are spared."""
     try:
         age = seconds(older_than)
     except ValueError as error:

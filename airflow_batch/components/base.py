@@ -256,6 +256,11 @@ class Component(BaseModel):
         return Traits(effects=cls.has_effects, waits=cls.has_effects, runs_user_code=cls.has_effects)
 
     @classmethod
+    def leaves_value(cls, config: Mapping[str, Any]) -> bool:
+        """Whether, in a loop, it surely leaves `record.value` as it is, so that a table's rows keep their columns."""
+        return False
+
+    @classmethod
     def written(cls, config: Mapping[str, Any], name: str) -> Any:
         """A field as the file has it, or else its default. That is its value if the field cannot be a template."""
         field = cls.model_fields[name]

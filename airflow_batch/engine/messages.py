@@ -48,13 +48,30 @@ def explain(error: BaseException) -> str:
     """The error, and for one that the user's code raised, that part of the traceback."""
     if isinstance(error, BatchError):
         return masked(" ".join([str(error), *getattr(error, "__notes__", ())]))
-    frames = traceback.extract_tb(error.__traceback__)
-    ours = [number for number, frame in enumerate(frames) if frame.filename.startswith((_PACKAGE, "<airflow-batch>"))]
-    called = frames[ours[-1] + 1 :] if ours and frames[ours[-1]].filename.endswith(_CALL_USERS_CODE) else []
+    called = _users_frames(error)
     if isinstance(error, RecursionError) and not called:
         return f"A value is nested far more than the {MAX_NESTING} levels that are allowed."
-    theirs = [frame for frame in called if "importlib" not in frame.filename]
-    return f"{type(error).__name__}: {describe(error)}\n{''.join(traceback.format_list(theirs))}".rstrip()
+    return f"{type(error).__name__}: {describe(error)}\n{''.join(traceback.format_list(called))}".rstrip()
+
+
+def location_of(error: BaseException) -> str | None:
+    """The file and line of the user's code where the error came from, which is not within a library that it called."""
+    if isinstance(error, BatchError) or not (frames := _users_frames(error)):
+        return None
+    folder = str(Path(frames[0].filename).parent)
+    frame = next(
+        each
+        for each in reversed(frames)
+        if each.filename.startswith(folder) and (each is frames[0] or "site-packages" not in each.filename)
+    )
+    return f"{Path(frame.filename).name}, line {frame.lineno}"
+
+
+def _users_frames(error: BaseException) -> list[traceback.FrameSummary]:
+    frames = traceback.StackSummary.extract(traceback.walk_tb(error.__traceback__), lookup_lines=False)
+    ours = [number for number, frame in enumerate(frames) if frame.filename.startswith((_PACKAGE, "<airflow-batch>"))]
+    called = frames[ours[-1] + 1 :] if ours and frames[ours[-1]].filename.endswith(_CALL_USERS_CODE) else []
+    return [frame for frame in called if "importlib" not in frame.filename]
 
 
 class ErrorLog:
@@ -63,9 +80,9 @@ class ErrorLog:
     def __init__(self) -> None:
         self._seen: set[tuple[str, type, str]] = set()
 
-    def add(self, stage_id: str, error: Exception, index: int, item: object) -> None:
+    def add(self, stage_id: str, error: Exception, index: int, item: object, noun: str = "Record") -> None:
         if len(self._seen) < _MOST_LOGGED:
             kind = (stage_id, type(error), _PARTICULARS.sub("", str(error)[:200]))
             if kind not in self._seen:
                 self._seen.add(kind)
-                log.warning("Record %d (%s) failed in %r: %s", index, shown(item), stage_id, explain(error))
+                log.warning("%s %d (%s) failed in %r: %s", noun, index, shown(item), stage_id, explain(error))

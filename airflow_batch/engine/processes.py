@@ -101,7 +101,7 @@ def run_on_workers(
                     tries[worker.number] += 1
                     if tries[worker.number] == _TRIES:
                         errors.append(StoreError(f"The process of range {worker.number} died {_TRIES} times."))
-                    log.warning("Range %d is run again. %s", worker.number, crash)
+                    log.warning("The worker of range %d died. %s", worker.number, crash)
                     waiting.appendleft(worker.number)
                     assign(None)
                     continue

@@ -1,28 +1,21 @@
 """A run in progress: its manifest, its pipeline, and what its stages can see."""
 
-import os
 from collections.abc import Iterable
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from hashlib import sha256
-from pathlib import Path
 from typing import Any
 
 import msgspec
-from msgspec import structs
 
 from airflow_batch.engine.scope import Scope
-from airflow_batch.engine.secret_inputs import seal, unsealed
-from airflow_batch.engine.state.manifest import Manifest, Schedule, StoredRun
-from airflow_batch.engine.state.plans import latest_plan
-from airflow_batch.engine.state.watermarks import read_watermark
-from airflow_batch.engine.variables import pin_variables, variables_of
+from airflow_batch.engine.secret_inputs import unsealed
+from airflow_batch.engine.state.manifest import StoredRun
+from airflow_batch.engine.variables import variables_of
 from airflow_batch.errors import BatchError
 from airflow_batch.expressions import Tree, literal, references, struct
 from airflow_batch.lists.packing import Packed, unpack
-from airflow_batch.pipeline import Pipeline, Stage, rebuild_pipeline, resolve_input
-from airflow_batch.store import Store
-from airflow_batch.values import decode, encode
+from airflow_batch.pipeline import Pipeline, Stage, rebuild_pipeline
+from airflow_batch.values import decode
 
 
 @dataclass(frozen=True)
@@ -72,10 +65,28 @@ class Run(StoredRun):
 
     def fingerprint(self, stage: Stage) -> str:
         """Changes when anything changes that the stage's work depends on."""
-        specs = [each.spec.model_dump(exclude={"airflow", "description"}) for each in stage.family()]
-        outcomes = (self.outcome(stage_id) for stage_id in sorted(stage.needs))
-        reports = [outcome and [packed.digest for packed in outcome.report.values()] for outcome in outcomes]
-        return _digest(msgspec.json.encode([specs, reports, self.manifest.input_digest], enc_hook=_name_of_code))
+        if self.manifest.format == 1:
+            specs = [each.spec.model_dump(exclude={"airflow", "description"}) for each in stage.family()]
+            return _digest([specs, self._reports(stage.needs), self.manifest.input_digest])
+        return self._fingerprint([_definition(each) for each in stage.family()], family_trees(stage), stage.needs)
+
+    def body_fingerprint(self, loop: Stage) -> str:
+        """The same for what a loop makes of one item."""
+        definition = [loop.written("variables"), *(_definition(each) for each in loop.family() if each is not loop)]
+        return self._fingerprint(definition, body_trees(loop))
+
+    def items_fingerprint(self, loop: Stage) -> str:
+        return self._fingerprint(loop.written("items"), [loop.trees["items"]])
+
+    def _fingerprint(self, definition: Any, trees: list[Tree | None], needs: Iterable[str] = ()) -> str:
+        digests = self.manifest.input_digests
+        inputs = {name: digests.get(name) for name in sorted(inputs_read_by(trees, digests))}
+        stage_ids = {*needs, *stages_read_by(trees)} & self.pipeline.stages.keys()
+        return _digest([definition, self._reports(stage_ids), inputs])
+
+    def _reports(self, stage_ids: Iterable[str]) -> list[list[str] | None]:
+        outcomes = map(self.outcome, sorted(stage_ids))
+        return [[packed.digest for packed in outcome.report.values()] if outcome else None for outcome in outcomes]
 
     def _report(self, stage_id: str, wanted: set[tuple[str, ...]]) -> dict[str, Packed | None]:
         outcome = self.outcome(stage_id)
@@ -86,69 +97,25 @@ class Run(StoredRun):
 
     def _facts(self) -> dict[str, Any]:
         manifest = self.manifest
+        # A plain template of a bound that is missing fails, where null would send a request without its filter.
+        interval = {name: getattr(manifest.schedule, name) for name in ("data_interval_start", "data_interval_end")}
         return {
             "id": manifest.run_id,
             "started_at": manifest.started_at,
             "logical_date": manifest.schedule.logical_date,
-            "data_interval_start": manifest.schedule.data_interval_start,
-            "data_interval_end": manifest.schedule.data_interval_end,
+            **{name: bound for name, bound in interval.items() if bound is not None},
             "watermark": manifest.watermark and manifest.watermark.value,
             "output_dir": self.store.address(f"outputs/{self.home.removeprefix('runs/')}"),
         }
 
 
-def start_run(
-    store: Store,
-    name: str,
-    run_id: str,
-    pipeline: Pipeline | None,
-    given: dict[str, Any],
-    schedule: Schedule = Schedule(),  # noqa: B008
-    generation: int = 0,
-) -> StoredRun:
-    """Starts a run afresh, dropping any earlier work under its id. A hand-written DAG has no `pipeline`."""
-    now = datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
-    run = _save_manifest(store, Manifest(name, run_id, os.urandom(8).hex(), generation, now, schedule), pipeline, given)
-    for entry in store.names(run.home):
-        if entry not in ("pin.json", run.manifest.nonce):
-            store.delete(f"{run.home}/{entry}")
-    return run
+def _definition(stage: Stage) -> dict[str, Any]:
+    """A stage's keys, save those that only say how patiently its calls are made."""
+    return stage.spec.model_dump(exclude={"airflow", "description", "retry", "timeout", "rate_limit", "effects"})
 
 
-def begin_redrive(stored: StoredRun, pipeline: Pipeline | None, generation: int) -> StoredRun:
-    """Begins a redrive: the run keeps its input and its work, and uses the file as it is now."""
-    for stage_id in stored.manifest.loops_with_effects:
-        if pipeline and stage_id not in pipeline.stages and latest_plan(stored.store, stored.stage_folder(stage_id)):
-            raise BatchError(
-                f"Loop {stage_id!r} has had effects in this run and is no longer in {pipeline.path.name}. "
-                "Under another id it would repeat them. Give it its id back, or start the whole run afresh."
-            )
-    given = unsealed(stored.manifest, StoredRun.input(stored))
-    return _save_manifest(stored.store, structs.replace(stored.manifest, generation=generation), pipeline, given)
-
-
-def _save_manifest(store: Store, manifest: Manifest, pipeline: Pipeline | None, given: dict[str, Any]) -> StoredRun:
-    run = StoredRun(store, manifest)
-    text = encode(seal(manifest, pipeline, resolve_input(pipeline, given)) if pipeline else given)
-    if pipeline:
-        manifest.variables = pin_variables(pipeline, manifest.variables)
-    manifest.input_digest = _digest(text)
-    store.put(f"{run.folder}/input-{manifest.input_digest}.json", text, durable=True)
-    if pipeline:
-        manifest.path, manifest.digest = str(Path(pipeline.path).absolute()), pipeline.digest
-        manifest.stages = {stage.id: stage.spec.component.replace("-", "_") for stage in pipeline.stages.values()}
-        manifest.loops_with_effects = [
-            stage.id for stage in pipeline.stages.values() if stage.loop_stages and stage.has_effects
-        ]
-        if pipeline.spec.watermark and manifest.watermark is None:
-            manifest.watermark = read_watermark(store, pipeline.name, pipeline.spec.watermark.initial)
-        store.save(f"{run.folder}/file-{manifest.digest}.json", pipeline.sources(), durable=True)
-    store.save(f"{run.home}/pin.json", manifest, durable=True)
-    return run
-
-
-def _digest(data: bytes) -> str:
-    return sha256(data).hexdigest()[:24]
+def _digest(value: Any) -> str:
+    return sha256(msgspec.json.encode(value, enc_hook=_name_of_code)).hexdigest()[:24]
 
 
 def _name_of_code(handler: Any) -> str:
@@ -158,3 +125,23 @@ def _name_of_code(handler: Any) -> str:
 def trees_of(stage: Stage) -> list[Tree | None]:
     """All that a stage evaluates, short of its loop stages."""
     return [stage.argument, *stage.trees.values(), stage.when, stage.bulk_results, stage.bulk_error]
+
+
+def family_trees(stage: Stage) -> list[Tree | None]:
+    return [tree for member in stage.family() for tree in trees_of(member)]
+
+
+def body_trees(loop: Stage) -> list[Tree | None]:
+    """All that a loop evaluates for each record."""
+    members = (member for member in loop.family() if member is not loop)
+    return [loop.trees.get("variables"), *(tree for member in members for tree in trees_of(member))]
+
+
+def stages_read_by(trees: Iterable[Tree | None]) -> set[str]:
+    return {path[1] for tree in filter(None, trees) for path in references(tree) if path[:1] == ("stages",)}
+
+
+def inputs_read_by(trees: Iterable[Tree | None], given: Iterable[str]) -> set[str]:
+    """The names of the inputs that the trees read. One that reads the whole input reads all that were `given`."""
+    paths = [path for tree in filter(None, trees) for path in references(tree) if path[:1] == ("input",)]
+    return {name for path in paths for name in path[1:2] or given}

@@ -6,17 +6,24 @@
 Steps share nothing but the work store, and each can be repeated after a crash.
 """
 
+import logging
+from collections.abc import Collection
 from typing import Any
 
+from airflow_batch.engine.messages import explain
+from airflow_batch.engine.recovery.planner import undone_work
+from airflow_batch.engine.recovery.retention import apply_retention
+from airflow_batch.engine.recovery.sharing import settle
 from airflow_batch.engine.recovery.watermarks import move_watermark
 from airflow_batch.engine.run import Run
 from airflow_batch.engine.stages.base import Capacity, RangeResult, runner_of
 from airflow_batch.engine.state.outcomes import Attempt, Outcome
 from airflow_batch.engine.state.plans import Plan
-from airflow_batch.engine.state.retention import apply_retention
 from airflow_batch.errors import BatchError
 from airflow_batch.pipeline import Stage
 from airflow_batch.values import decode, encode
+
+log = logging.getLogger(__name__)
 
 
 def split(run: Run, stage: Stage, capacity: Capacity) -> Plan:
@@ -38,20 +45,32 @@ def run_stage(run: Run, stage: Stage) -> Outcome:
     return collect(run, stage, Capacity(ranges=1, at_once=1))
 
 
-def finish(run: Run, failure: str | None = None) -> Any:
-    """Ends the run: with its result and the watermark's move, or by raising the `failure` that a driver has seen."""
+def finish(run: Run, failure: str | None = None, skipped: Collection[str] = ()) -> Any:
+    """Ends the run, with its result and the watermark's move. Raises unless every stage has done its work.
+
+    `failure` is what went wrong that the work store may not know of. `skipped` are the stages that were not meant to
+    run, such as one that Airflow has skipped by its trigger rule.
+    """
     attempt, pipeline = Attempt.begin(run.store, run.result_folder, "result"), run.pipeline
+    failure = failure or "\n".join(undone_work(run, pipeline.stages.values(), skipped))
+    watermark = "The watermark stays where it is, as the run has failed." if pipeline.spec.watermark else None
     if not failure:
         try:
             scope = run.scope([pipeline.result, pipeline.watermark_next])
             outcome = attempt.end(Outcome(""), output=scope.evaluate(pipeline.result))
-            if pipeline.watermark_next is not None:
-                move_watermark(run, decode(encode(scope.evaluate(pipeline.watermark_next))))
+            # The value is computed first, since its error must leave the memory unsettled.
+            value = None if pipeline.watermark_next is None else decode(encode(scope.evaluate(pipeline.watermark_next)))
         except BatchError as error:
-            failure = f"The run's result or next watermark failed: {error}"
+            failure = f"The run's result or next watermark failed: {explain(error)}"
     if failure:
         attempt.end(Outcome("", error=failure))
-    run.mark_ended(succeeded=not failure)
+    elif not ((end := run.end()) and end.succeeded):
+        if watermark:
+            log.info("%s", watermark := move_watermark(run, value))
+        settle(run)
+    else:
+        watermark = end.watermark
+    run.mark_ended(succeeded=not failure, watermark=watermark)
     apply_retention(run)
     if failure:
         raise BatchError(failure)

@@ -24,7 +24,7 @@ def schedule_arguments(pipeline: Pipeline) -> dict[str, Any]:
     for name, text in (("start_date", spec.start_date), ("end_date", spec.end_date)):
         if text:
             arguments[name] = pendulum.parse(text, tz=spec.timezone)
-    if spec.schedule is not None or spec.watermark:
+    if spec.schedule is not None or spec.watermark or pipeline.remembers:
         arguments["max_active_runs"] = 1
     return arguments
 

@@ -7,12 +7,14 @@ from datetime import UTC, datetime, timedelta
 from typing import Any, Self
 
 from airflow.sdk import BaseOperator, Context, TaskInstanceState
-from airflow.sdk.exceptions import AirflowFailException, AirflowRescheduleException
+from airflow.sdk.exceptions import AirflowFailException, AirflowRescheduleException, AirflowRuntimeError
 from airflow.sdk.log import mask_secret
 
-from airflow_batch.engine.run import Run, begin_redrive
+from airflow_batch.engine.recovery.claims import check_not_running_locally, note_airflow_task
+from airflow_batch.engine.run import Run
 from airflow_batch.engine.secret_inputs import offer_input
-from airflow_batch.engine.state.manifest import StoredRun
+from airflow_batch.engine.start import begin_redrive
+from airflow_batch.engine.state.manifest import DagRunKey, StoredRun
 from airflow_batch.errors import BatchError, Interrupted, NotReadyError, StoreError
 from airflow_batch.operators.compat import sdk_in_child_processes
 from airflow_batch.operators.params import given_input
@@ -75,14 +77,44 @@ class Definition:
                 f"This run is not in the work store {store.location}. Either this worker does not share that store, "
                 "and all must see the same [batch] work_store; or the run was cleaned, and can only be cleared whole."
             )
-        if (generation := generation_of(context)) > stored.manifest.generation:
-            stored = begin_redrive(stored, self.to_pin(store), generation)
+        if is_newly_cleared(stored, context):
+            stored = redrive(stored, self.to_pin(store), context)
+        note_airflow_task(stored)
         return Run.resume(stored, self.pipeline)
 
 
-def generation_of(context: Context) -> int:
-    """Every clear is a redrive."""
-    return context["dag_run"].clear_number or 0
+def iso_time(moment: datetime | None) -> str | None:
+    return moment.isoformat().replace("+00:00", "Z") if moment else None
+
+
+def dag_run_key(context: Context) -> DagRunKey:
+    dag_run = context["dag_run"]
+    return DagRunKey(iso_time(dag_run.run_after), iso_time(dag_run.start_date), dag_run.clear_number or 0)
+
+
+def is_newly_cleared(stored: StoredRun, context: Context) -> bool:
+    """Every clear is a redrive. In format 1, the generation was the number of clears."""
+    known = stored.manifest.dag_run
+    return dag_run_key(context).clear_number > (known.clear_number if known else stored.manifest.generation)
+
+
+def airflow_facts(context: Context) -> dict[str, Any]:
+    """What the engine needs of Airflow to start or redrive a run. Raises if the command line is running it."""
+    dag_run = context["dag_run"]
+    check_not_running_locally(open_store(), dag_run.dag_id, dag_run.run_id)
+
+    def is_running(run_id: str) -> bool:
+        try:
+            return bool(context["ti"].get_dagrun_state(dag_run.dag_id, run_id) == "running")
+        except AirflowRuntimeError:  # The run has been deleted.
+            return False
+
+    return {"dag_run": dag_run_key(context), "is_running": is_running}
+
+
+def redrive(stored: StoredRun, pipeline: Pipeline | None, context: Context) -> StoredRun:
+    generation = stored.manifest.generation + is_newly_cleared(stored, context)
+    return begin_redrive(stored, pipeline, generation, **airflow_facts(context))
 
 
 def task_states(context: Context, task_ids: list[str] | None = None) -> dict[str, str | None]:

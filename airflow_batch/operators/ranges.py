@@ -9,25 +9,23 @@ from airflow.sdk.exceptions import AirflowSkipException
 from msgspec import structs
 
 from airflow_batch.engine import steps
+from airflow_batch.engine.recovery.sharing import settle
 from airflow_batch.engine.run import Run
+from airflow_batch.engine.runners.catch_up import note_own_task
 from airflow_batch.engine.stages.base import Capacity, RangeResult, runner_class, runner_of
 from airflow_batch.engine.stages.foreach import ForEachRunner
 from airflow_batch.errors import BatchError
 from airflow_batch.operators.base import ENDED_STATES, ERROR_KEY, FAILED_STATES, Definition, ask_again_in, task_states
 from airflow_batch.operators.compat import increment
-from airflow_batch.operators.stage import StageTask, split_task_id
+from airflow_batch.operators.stage import StageTask, default_ranges, split_task_id
 from airflow_batch.operators.xcoms import PushesExactValue, received
 from airflow_batch.pipeline import Stage
-from airflow_batch.settings import cores, settings
 from airflow_batch.stats import Counts
 
-_MOST_RANGES_BY_DEFAULT = 16
 # Arguments that say where a task can run at all. The split imports handlers, and the collect may run a range.
 _PLACEMENT = ("queue", "executor", "executor_config", "run_as_user", "owner")
-
-
-def default_ranges() -> int:
-    return settings().ranges or min(cores(), _MOST_RANGES_BY_DEFAULT)
+# The collect runs the ranges that a clear has left out, and a loop's removals, so it is held to their limits.
+_LIMITS = ("pool", "pool_slots", "execution_timeout")
 
 
 def _capacity(context: Context) -> Capacity:
@@ -36,6 +34,7 @@ def _capacity(context: Context) -> Capacity:
         at_once=context["dag"].max_active_tasks,
         most_ranges=conf.getint("core", "max_map_length"),
         shows_items=True,
+        can_fork=True,
     )
 
 
@@ -45,8 +44,12 @@ def _run_range(run: Run, stage: Stage, number: int, context: Context) -> RangeRe
     return result
 
 
+def _by_outcome(counts: Counts) -> dict[str, int]:
+    return {outcome: count for outcome, count in structs.asdict(counts).items() if count or outcome != "skipped"}
+
+
 def count_records(dag_id: str, stage_id: str, counts: Counts) -> None:
-    for outcome, count in structs.asdict(counts).items():
+    for outcome, count in _by_outcome(counts).items():
         increment(f"batch.records.{outcome}", count, {"dag_id": dag_id, "stage": stage_id})
 
 
@@ -63,6 +66,7 @@ class SplitOperator(StageTask):
         self.skip_unless_due(context)
         run, stage = self.open_stage(context)
         if self.definition.is_file:
+            self.check_needs(run, stage)
             runner = runner_of(run, stage)
         else:
             run.mark_running()
@@ -93,9 +97,9 @@ class RangeOperator(StageTask):
         if result.error:
             raise result.error
         if result.stopped:
-            raise AirflowSkipException("Stopped, as the stage has failed elsewhere or has changed.")
+            raise AirflowSkipException("Stopped, as the stage has failed elsewhere, or its last task runs this range.")
         self.log.info("%s.", result.counts)
-        return structs.asdict(result.counts)
+        return _by_outcome(result.counts)
 
     def is_worth_retrying(self, error: BatchError) -> bool:
         # Such as a handler's `prepare` that could not connect. A record's own error never gets here.
@@ -124,8 +128,11 @@ class CollectOperator(StageTask, PushesExactValue):
             raise BatchError(f"Stage {self.stage_id!r} did not start, as a task before this one has failed.")
 
         run, stage = self.open_stage(context)
+        note_own_task(run, stage)
         outcome = steps.collect(run, stage, _capacity(context), self._why_broken(states, context))
         if not self.definition.is_file:
+            if not outcome.error:
+                settle(run)
             run.mark_ended(succeeded=not outcome.error)
         if outcome.error:
             raise BatchError(outcome.error)
@@ -178,7 +185,8 @@ class RangeGroup(TaskGroup):
         placed = common | {key: arguments[key] for key in _PLACEMENT if key in arguments}
         first = {key: arguments.pop(key) for key in ("trigger_rule", "inlets") if key in arguments}
         # An asset is updated once, when the whole stage has succeeded.
-        last = {key: arguments.pop(key) for key in ("outlets", "doc_md") if key in arguments}
+        last: dict[str, Any] = {key: arguments.pop(key) for key in ("outlets", "doc_md") if key in arguments}
+        last |= {key: arguments[key] for key in _LIMITS if key in arguments}
         if (at_once := runner_class(stage).max_ranges_at_once(stage)) is not None:
             arguments["max_active_tis_per_dagrun"] = min(at_once, arguments.get("max_active_tis_per_dagrun", at_once))
 

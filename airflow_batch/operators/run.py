@@ -1,12 +1,14 @@
 """The first and the last task of a run."""
 
-from datetime import datetime
 from typing import Any
 
-from airflow.sdk import Context, TaskInstanceState
+from airflow.sdk import Context, TaskInstanceState, TriggerRule
 
 from airflow_batch.engine import steps
-from airflow_batch.engine.run import begin_redrive, start_run
+from airflow_batch.engine.recovery.claims import note_airflow_task
+from airflow_batch.engine.recovery.planner import undone_work
+from airflow_batch.engine.run import Run
+from airflow_batch.engine.start import start_run
 from airflow_batch.engine.state.manifest import Schedule, StoredRun
 from airflow_batch.errors import BatchError
 from airflow_batch.operators.base import (
@@ -15,13 +17,21 @@ from airflow_batch.operators.base import (
     FAILED_STATES,
     BatchOperator,
     Definition,
+    airflow_facts,
     ask_again_in,
-    generation_of,
+    dag_run_key,
+    iso_time,
+    redrive,
     task_states,
 )
 from airflow_batch.operators.params import given_input
+from airflow_batch.operators.stage import bring_up_to_date, split_task_id
 from airflow_batch.operators.xcoms import publish_result, received
-from airflow_batch.store import open_store
+from airflow_batch.pipeline import Pipeline
+from airflow_batch.store import Store, open_store
+
+_RULES_THAT_SKIP = (TriggerRule.ONE_FAILED, TriggerRule.ALL_FAILED, TriggerRule.ALL_SKIPPED)
+"""These skip a task whose upstream tasks have all succeeded."""
 
 
 class StartOperator(BatchOperator):
@@ -32,15 +42,13 @@ class StartOperator(BatchOperator):
         self.definition = definition
 
     def work(self, context: Context) -> None:
-        dag_run, store, generation = context["dag_run"], open_store(create=True), generation_of(context)
+        store = open_store(create=True)
         pipeline = self.definition.to_pin(store) if self.definition else None
-        stored = StoredRun.find(store, dag_run.dag_id, dag_run.run_id)
-        if stored and not self._is_whole_run_new(context):
+        if (stored := own_run(store, context)) and not self._is_whole_run_new(context):
             self.log.info("The run keeps the work that it has done. Clear the whole run to start it afresh.")
-            begin_redrive(stored, pipeline, generation)
-            return
-        given = given_input(pipeline, dag_run.conf or {}) if pipeline else received(dict(context["params"]))
-        start_run(store, dag_run.dag_id, dag_run.run_id, pipeline, given, schedule_of(context), generation)
+            note_airflow_task(redrive(stored, pipeline, context))
+        else:
+            start_afresh(store, pipeline, context, is_restart=stored is not None)
 
     def _is_whole_run_new(self, context: Context) -> bool:
         # A task also runs again when it returns to a DAG whose file was broken, but only a clear renews its retries.
@@ -51,13 +59,22 @@ class StartOperator(BatchOperator):
         return all(state in (None, TaskInstanceState.REMOVED) for state in states.values())
 
 
-def schedule_of(context: Context) -> Schedule:
-    def text(moment: datetime | None) -> str | None:
-        return moment.isoformat().replace("+00:00", "Z") if moment else None
+def own_run(store: Store, context: Context) -> StoredRun | None:
+    """This DAG run in the work store. What is there under its id may be of a run that has been deleted."""
+    stored = StoredRun.find(store, context["dag_run"].dag_id, context["dag_run"].run_id)
+    known = stored.manifest.dag_run if stored else None
+    return None if known and not dag_run_key(context).continues(known) else stored
 
+
+def start_afresh(store: Store, pipeline: Pipeline | None, context: Context, *, is_restart: bool) -> StoredRun:
     dag_run = context["dag_run"]
-    times = (dag_run.logical_date, dag_run.data_interval_start, dag_run.data_interval_end)
-    return Schedule(text(times[0]), text(times[1]), text(times[2]), is_backfill=dag_run.run_type == "backfill")
+    given = given_input(pipeline, dag_run.conf or {}) if pipeline else received(dict(context["params"]))
+    times = map(iso_time, (dag_run.logical_date, dag_run.data_interval_start, dag_run.data_interval_end))
+    schedule = Schedule(next(times), next(times), next(times), is_backfill=dag_run.run_type == "backfill")
+    facts = airflow_facts(context)
+    stored = start_run(store, dag_run.dag_id, dag_run.run_id, pipeline, given, schedule, is_restart=is_restart, **facts)
+    note_airflow_task(stored)
+    return stored
 
 
 class ResultOperator(BatchOperator):
@@ -80,7 +97,24 @@ class ResultOperator(BatchOperator):
             reason = context["ti"].xcom_pull(start.task_id, key=ERROR_KEY)
             raise BatchError(f"The run did not start. {reason or 'The log of its first task says why.'}")
         run = self.definition.open_run(context)
-        reasons = [outcome.error for outcome in map(run.outcome, failed) if outcome and outcome.error]
-        failure = "\n".join(reasons) or f"These did not succeed: {', '.join(failed)}."
-        result = steps.finish(run, failure if failed else None)
-        return publish_result(self, context, run, result)
+        skipped = self._skipped_by_rule(run, states)
+        stages = [stage for stage in run.pipeline.stages.values() if stage.id not in skipped]
+        failure = None
+        if failed:
+            failure = "\n".join(undone_work(run, stages)) or f"These did not succeed: {', '.join(failed)}."
+        else:
+            try:
+                bring_up_to_date(run, stages)
+            except BatchError as error:
+                failure = str(error)
+        return publish_result(self, context, run, steps.finish(run, failure, skipped))
+
+    def _skipped_by_rule(self, run: Run, states: dict[str, str | None]) -> set[str]:
+        """A run's timeout also leaves its unfinished tasks as skipped, and that excuses none of them."""
+        skipped: set[str] = set()
+        for stage in run.pipeline.stages.values():
+            if states.get(stage.id) == TaskInstanceState.SKIPPED:
+                first = self.dag.task_dict.get(split_task_id(stage.id)) or self.dag.task_dict[stage.id]
+                if first.trigger_rule in _RULES_THAT_SKIP or not skipped.isdisjoint(stage.needs):
+                    skipped.add(stage.id)
+        return skipped

@@ -5,15 +5,16 @@ from typing import Any
 from airflow.sdk import Context
 
 from airflow_batch.engine.processes import call_in_parent
-from airflow_batch.engine.run import Run, start_run
+from airflow_batch.engine.recovery.claims import note_airflow_task
+from airflow_batch.engine.run import Run
 from airflow_batch.engine.runners.local import LocalRunner, redriven
 from airflow_batch.engine.stages.base import RangeResult
 from airflow_batch.engine.state.manifest import StoredRun
 from airflow_batch.errors import BatchError
-from airflow_batch.operators.base import BatchOperator, Definition, generation_of
-from airflow_batch.operators.params import given_input
-from airflow_batch.operators.ranges import count_records, default_ranges
-from airflow_batch.operators.run import schedule_of
+from airflow_batch.operators.base import BatchOperator, Definition, airflow_facts, is_newly_cleared
+from airflow_batch.operators.ranges import count_records
+from airflow_batch.operators.run import own_run, start_afresh
+from airflow_batch.operators.stage import default_ranges
 from airflow_batch.operators.xcoms import publish_result
 from airflow_batch.pipeline import InvalidInputError, Stage
 from airflow_batch.settings import cores
@@ -38,9 +39,12 @@ class PipelineOperator(BatchOperator):
         def count(stage: Stage, result: RangeResult) -> None:
             call_in_parent(count_records, run.manifest.pipeline, stage.id, result.fresh)
 
-        result = LocalRunner(run, min(cores(), default_ranges()), on_range=count).finish()
+        result = LocalRunner(run, min(cores(), default_ranges()), on_range=count, can_fork=True).finish()
         xcom = publish_result(self, context, run, result)
-        if not any(outcome and outcome.failed_records for outcome in map(run.outcome, run.pipeline.stages)):
+        if not any(
+            outcome and (outcome.failed_records or outcome.partial_records)
+            for outcome in map(run.outcome, run.pipeline.stages)
+        ):
             run.store.save(_completion_key(run), run.manifest.generation, durable=True)
         return xcom
 
@@ -52,15 +56,15 @@ class PipelineOperator(BatchOperator):
         return self.definition.has_own_retries and any(stage.waits for stage in pipeline.stages.values())
 
     def _open_run(self, context: Context) -> Run:
-        dag_run, store, generation = context["dag_run"], open_store(create=True), generation_of(context)
-        pipeline, stored = self.definition.pipeline, StoredRun.find(store, dag_run.dag_id, dag_run.run_id)
-        if stored and generation <= stored.manifest.generation:
-            return Run.resume(stored, pipeline)
-        self.definition.to_pin(store)
-        if stored and store.load(_completion_key(stored), int) != stored.manifest.generation:
-            return redriven(stored, pipeline)
-        given = given_input(pipeline, dag_run.conf or {})
-        stored = start_run(store, dag_run.dag_id, dag_run.run_id, pipeline, given, schedule_of(context), generation)
+        store, pipeline = open_store(create=True), self.definition.pipeline
+        stored = own_run(store, context)
+        if stored is None or is_newly_cleared(stored, context):
+            self.definition.to_pin(store)
+            if stored and store.load(_completion_key(stored), int) != stored.manifest.generation:
+                stored = redriven(stored, pipeline, **airflow_facts(context))
+            else:
+                stored = start_afresh(store, pipeline, context, is_restart=stored is not None)
+        note_airflow_task(stored)
         return Run.resume(stored, pipeline)
 
 

@@ -2,21 +2,36 @@
 
 from typing import Any, Self
 
-from airflow.sdk import Context, TaskInstanceState
+from airflow.sdk import Context, TaskInstanceState, TriggerRule
 from airflow.sdk.exceptions import AirflowSkipException
 
 from airflow_batch.engine import steps
+from airflow_batch.engine.recovery.planner import undone_work
 from airflow_batch.engine.run import Run
+from airflow_batch.engine.runners.catch_up import catch_up, note_own_task, unchecked
+from airflow_batch.engine.runners.local import LocalRunner
 from airflow_batch.engine.state.outcomes import Outcome
 from airflow_batch.errors import BatchError
-from airflow_batch.operators.base import BatchOperator, Definition, task_states
+from airflow_batch.operators.base import ENDED_STATES, BatchOperator, Definition, ask_again_in, task_states
 from airflow_batch.operators.xcoms import publish
 from airflow_batch.pipeline import Stage
+from airflow_batch.settings import cores, settings
 from airflow_batch.xcom import exact_xcom
+
+_MOST_RANGES_BY_DEFAULT = 16
 
 
 def split_task_id(task_id: str) -> str:
     return f"{task_id}.split"
+
+
+def bring_up_to_date(run: Run, stages: list[Stage]) -> None:
+    if stages := unchecked(run, stages):
+        catch_up(run, stages, LocalRunner(run, min(cores(), default_ranges()), can_fork=True).run_stage)
+
+
+def default_ranges() -> int:
+    return settings().ranges or min(cores(), _MOST_RANGES_BY_DEFAULT)
 
 
 class StageTask(BatchOperator):
@@ -29,7 +44,20 @@ class StageTask(BatchOperator):
 
     def open_stage(self, context: Context) -> tuple[Run, Stage]:
         run = self.definition.open_run(context)
-        return run, run.stage(self.stage_id)
+        stage = run.stage(self.stage_id)
+        if self.definition.is_file and (earlier := unchecked(run, run.pipeline.upstream(stage))):
+            states = task_states(context, [each.id for each in earlier])
+            if any(state not in ENDED_STATES for state in states.values()):
+                raise ask_again_in()  # An earlier stage was cleared too, but not those between it and this one.
+            bring_up_to_date(run, [each for each in earlier if states.get(each.id) != TaskInstanceState.SKIPPED])
+        return run, stage
+
+    def check_needs(self, run: Run, stage: Stage) -> None:
+        """A task may have been marked as a success without doing its work, on part of which this one must not run."""
+        if self.trigger_rule == TriggerRule.ALL_SUCCESS:
+            needs = (run.pipeline.stages[need] for need in sorted(run.pipeline.must_succeed_for(stage)))
+            if reasons := undone_work(run, needs):
+                raise BatchError("\n".join([f"Stage {stage.id!r} cannot run, as one that it needs has not.", *reasons]))
 
     def skip_unless_due(self, context: Context) -> None:
         """An `on_complete` stage runs whatever became of the tasks before it, so it checks what it needs itself."""
@@ -59,6 +87,8 @@ class StageOperator(StageTask):
     def work(self, context: Context) -> Any:
         self.skip_unless_due(context)
         run, stage = self.open_stage(context)
+        self.check_needs(run, stage)
+        note_own_task(run, stage)
         return self.output_of(run, steps.run_stage(run, stage), context)
 
     def is_worth_retrying(self, error: BatchError) -> bool:

@@ -10,11 +10,11 @@ from airflow.sdk import Context
 
 from airflow_batch.engine.calls.lists import ListFactory
 from airflow_batch.engine.calls.runtime import Runtime
-from airflow_batch.engine.run import start_run
+from airflow_batch.engine.recovery.retention import apply_retention
 from airflow_batch.engine.scope import Scope
 from airflow_batch.engine.stages.single import call_once
+from airflow_batch.engine.start import start_run
 from airflow_batch.engine.state.manifest import StoredRun
-from airflow_batch.engine.state.retention import apply_retention
 from airflow_batch.expressions import literal
 from airflow_batch.lists.writing import ListWriter
 from airflow_batch.operators.base import Definition
@@ -76,7 +76,9 @@ class _OutputFolder:
     @cached_property
     def run(self) -> StoredRun:
         ti = self._ti
-        run = start_run(open_store(create=True), ti.dag_id, f"{ti.run_id}/{ti.task_id}/{ti.map_index}", None, {})
+        run = start_run(
+            open_store(create=True), ti.dag_id, f"{ti.run_id}/{ti.task_id}/{ti.map_index}", None, {}, is_restart=False
+        )
         run.mark_ended(succeeded=True)
         apply_retention(run)
         return run

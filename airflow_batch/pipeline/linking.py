@@ -8,7 +8,16 @@ from typing import Any
 
 from airflow_batch.components.base import Component
 from airflow_batch.components.builtin.include import Include
-from airflow_batch.expressions import Tree, literal, parse_condition, parse_expression, parse_template, struct
+from airflow_batch.expressions import (
+    Tree,
+    literal,
+    parse_condition,
+    parse_expression,
+    parse_template,
+    references,
+    struct,
+    with_time_limit,
+)
 from airflow_batch.pipeline.configs import check_config, parse_fields
 from airflow_batch.pipeline.included_inputs import IncludedInput
 from airflow_batch.pipeline.inputs import check_schemas, declared_inputs
@@ -52,6 +61,7 @@ def link(document: Any, name: str, path: Path, text: str, problems: Problems, in
         last = next(node for node in reversed(nodes) if node.owner is None)
         result = parse_template(f'{{{{ stages."{last.id}".output }}}}')
     watermark_next = checker.template(spec.watermark.next, ("watermark", "next")) if spec.watermark else None
+    watermark_scope = _watermark_scope(spec, checker, problems)
 
     @cache
     def linked(node: StageNode) -> Stage:
@@ -59,7 +69,18 @@ def link(document: Any, name: str, path: Path, text: str, problems: Problems, in
         return replace(unlinked[node], loop_stages=loop_stages, on_complete=on_complete, needs=frozenset(node.needs))
 
     stages = {node.id: linked(node) for node in structure.ordered()}
-    return Pipeline(name, path, text, spec, stages, result, watermark_next, variables=checker.variables)
+    return Pipeline(
+        name, path, text, spec, stages, result, watermark_next, watermark_scope, variables=checker.variables
+    )
+
+
+def _watermark_scope(spec: PipelineSpec, checker: ReferenceChecker, problems: Problems) -> Tree | None:
+    if spec.watermark is None or spec.watermark.scope is None:
+        return None
+    tree = checker.template(spec.watermark.scope, at := ("watermark", "scope"))
+    if any(path[:1] == ("stages",) or path[:2] == ("run", "watermark") for path in references(tree)):
+        problems.add(at, "The scope chooses the watermark before any stage runs.", "Make it from `input` or `var`.")
+    return tree
 
 
 def _read(document: Any, problems: Problems) -> tuple[PipelineSpec, set[str], list[StageNode]]:
@@ -103,7 +124,7 @@ def _parse_stage(node: StageNode, checker: ReferenceChecker) -> Stage:
         )
 
     parse_when = literal if isinstance(spec.when, bool) else parse_condition
-    return Stage(
+    stage = Stage(
         spec,
         node.model or Component,  # An unknown component has been reported, so this stage will never run.
         node.placement,
@@ -115,3 +136,5 @@ def _parse_stage(node: StageNode, checker: ReferenceChecker) -> Stage:
         bulk_error=of_bulk("error"),
         completes=node.completes.id if node.completes else None,
     )
+    # A call can be given up on another thread, but only the expression itself can end its regular expression.
+    return stage.with_trees(lambda tree: with_time_limit(tree, spec.timeout)) if spec.timeout else stage

@@ -63,6 +63,10 @@ class Stage:
         members = (each for stage in self.loop_stages for each in (stage, *stage.on_complete))
         return any(each.component.variable_field for each in members)
 
+    @property
+    def remembers(self) -> bool:
+        return bool(self.loop_stages and self.written("remember"))
+
     def written(self, name: str) -> Any:
         """A config field as the file has it, which is its value if it cannot be a template."""
         return self.component.written(self.spec.config, name)
@@ -73,15 +77,15 @@ class Stage:
         derived = self.component.traits(self.spec.config)
         return derived if self.spec.effects is None else replace(derived, effects=self.spec.effects)
 
-    @property
+    @cached_property
     def has_effects(self) -> bool:
         """Whether this stage, or one that runs inside its tasks, changes anything outside the run."""
         return any(stage.traits.effects for stage in self.family())
 
-    @property
+    @cached_property
     def waits(self) -> bool:
         """Whether this stage, or one that runs inside its tasks, waits for another system or the user's code."""
-        return any(stage.traits.waits for stage in self.family())
+        return any(stage.traits.waits or stage.traits.effects for stage in self.family())
 
     def with_spec(self, **keys: Any) -> "Stage":
         return replace(self, spec=self.spec.model_copy(update=keys))
@@ -91,6 +95,17 @@ class Stage:
         single = {each.name: tree for each in fields(self) if isinstance(tree := getattr(self, each.name), Tree)}
         changed: dict[str, Any] = {name: change(tree) for name, tree in single.items()}
         return replace(self, trees={name: change(tree) for name, tree in self.trees.items()}, **changed)
+
+    @property
+    def leaves_value(self) -> bool:
+        """Whether `record.value` is surely the same after this stage of a loop as before it."""
+        if self.spec.into is not None or self.spec.bulk:
+            return self.spec.into is None and self.bulk_results is None
+        return not self.sets_value or self.component.leaves_value(self.spec.config)
+
+    @property
+    def runs_user_code(self) -> bool:
+        return any(stage.traits.runs_user_code for stage in self.family())
 
     def family(self) -> Iterator["Stage"]:
         """This stage and all that run inside its tasks."""
@@ -110,6 +125,7 @@ class Pipeline:
     """The stages that are in no loop, each after all that it needs."""
     result: Tree
     watermark_next: Tree | None = None
+    watermark_scope: Tree | None = None
     variables: Mapping[str, bool] = field(default_factory=dict, kw_only=True)
     """The Airflow Variables that it reads, and whether each must exist."""
     included_texts: Mapping[str, str] = field(default_factory=dict, kw_only=True)
@@ -128,6 +144,10 @@ class Pipeline:
     def sources(self) -> dict[str, str]:
         """Each file's text by its path, this file first: all that `rebuild_pipeline` needs."""
         return {self.path.name: self.text, **self.included_texts}
+
+    @property
+    def remembers(self) -> bool:
+        return any(stage.remembers for stage in self.stages.values())
 
     def must_succeed_for(self, stage: Stage) -> frozenset[str]:
         """An `on_complete` stage runs whatever became of its loop, and of the stages before it in that list."""

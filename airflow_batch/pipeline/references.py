@@ -124,7 +124,9 @@ class ReferenceChecker:
         if finding := _member(f"stages.{stage_id}", rest, other.model.reports):
             return finding
         if other.is_loop and rest[:1] == ["stats"]:
-            return _member(f"stages.{stage_id}.stats", rest[1:], STATS)
+            return _member(
+                f"stages.{stage_id}.stats", rest[1:], (*STATS, "skipped") if other.setting("remember") else STATS
+            )
         if other.is_loop and rest[:1] == ["variables"] and "variables" not in other.invalid_config:
             return _member(f"stages.{stage_id}.variables", rest[1:], other.setting("variables"))
         return None
@@ -142,7 +144,7 @@ class ReferenceChecker:
         if not (loops := self._loops()) or (root == "record" and self.stage and not self.stage.loop):
             return f"`{root}` exists only in a loop's stages.", "List this stage in the loop_stages of a foreach."
         if root == "record":
-            return _not_in_group(root) if self.group else _member(root, rest, RECORD)
+            return _not_in_group(root) if self.group else _member(root, rest, _record_members(loops[0]))
         if self.group and (not rest or rest[0] in context_names(loops[0])):
             return _not_in_group(".".join([root, *rest[:1]]))
         if loops[-1].loop_unknown or any(
@@ -165,6 +167,10 @@ class ReferenceChecker:
         if self.further_roots and suggestion.startswith("Known"):
             return f"Did you mean {self.further_roots[0]}.{word}? Text goes in single quotes: '{word}'."
         return suggestion
+
+
+def _record_members(loop: StageNode) -> tuple[str, ...]:
+    return (*RECORD, "change") if loop.setting("remember") or "remember" in loop.invalid_config else RECORD
 
 
 def context_names(loop: StageNode) -> list[str]:

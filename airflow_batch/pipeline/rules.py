@@ -8,6 +8,7 @@ from airflow_batch.components.builtin.foreach import FAILURE_LIMITS
 from airflow_batch.components.builtin.include import Include
 from airflow_batch.durations import seconds
 from airflow_batch.errors import did_you_mean
+from airflow_batch.pipeline.error_names import misspelt_errors
 from airflow_batch.pipeline.nodes import StageNode
 from airflow_batch.pipeline.references import context_names
 from airflow_batch.schemas import Location
@@ -53,6 +54,10 @@ def _own_keys(stage: StageNode) -> Iterator[Violation]:
             yield (key,), f"`{key}` applies to calls, and an include makes none itself.", "Move it into that file."
     if spec.into == "":
         yield ("into",), "`into` needs the name of a key.", ""
+    if spec.retry and spec.retry.on and stage.model and not stage.invalid_config:
+        runs_user_code = stage.model.traits(spec.config).runs_user_code
+        for place, suggestion in misspelt_errors(spec.retry.on, runs_user_code=runs_user_code):
+            yield ("retry", "on", place), f"No error is called {spec.retry.on[place]!r}.", suggestion
     if spec.bulk is None:
         return
     if stage.loop and stage.model and not stage.model.takes_bulk:

@@ -9,14 +9,19 @@ from airflow_batch.settings import airflow_home, settings
 from airflow_batch.store.base import PendingFile, Store, key_part
 from airflow_batch.store.local import LocalStore
 
-__all__ = ["FORMAT_FILE", "FORMAT_VERSION", "PendingFile", "Store", "key_part", "open_store"]
+__all__ = ["FORMAT_FILE", "FORMAT_VERSION", "PendingFile", "Store", "key_part", "open_store", "stamp_as_current"]
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FORMAT_FILE = "format.json"
 
 
 class _Stamp(Struct):
     version: int
+
+
+def stamp_as_current(store: Store) -> None:
+    """Format 2 only adds to format 1, so nothing is rewritten. The stamp keeps earlier releases from misreading it."""
+    store.save(FORMAT_FILE, _Stamp(FORMAT_VERSION), durable=True)
 
 
 def open_store(location: str | None = None, *, create: bool = False) -> Store:
@@ -30,8 +35,8 @@ def open_store(location: str | None = None, *, create: bool = False) -> Store:
         store = LocalStore(str(Path(location.removeprefix("file://")).expanduser().absolute()))
 
     stamp = store.load(FORMAT_FILE, _Stamp)
-    if stamp is None and create:
-        store.save(FORMAT_FILE, _Stamp(FORMAT_VERSION), durable=True)
+    if create and (stamp is None or stamp.version < FORMAT_VERSION):
+        stamp_as_current(store)
     elif stamp is not None and stamp.version > FORMAT_VERSION:
         raise BatchError(
             f"The work store {store.location} has format {stamp.version}, and this release of airflow-batch reads "

@@ -53,7 +53,7 @@ class _PendingLocalFile:
     def __init__(self, store: LocalStore, path: Path, durable: bool) -> None:
         self._store, self._path, self._durable = store, path, durable
         self._scratch = path.with_name(f"{path.name}.{os.urandom(4).hex()}{_UNFINISHED}")
-        _make_private_folder(path.parent)
+        make_private_folder(path.parent)
         self._file = open(self._scratch, "xb", opener=lambda name, flags: os.open(name, flags, 0o600))  # noqa: SIM115
 
     def write(self, data: bytes) -> None:
@@ -94,7 +94,7 @@ class _PendingLocalFile:
             self._scratch.unlink(missing_ok=True)
 
 
-def _make_private_folder(folder: Path) -> None:
+def make_private_folder(folder: Path) -> None:
     if not folder.is_dir():
-        _make_private_folder(folder.parent)  # `parents=True` would not give them the mode.
+        make_private_folder(folder.parent)  # `parents=True` would not give them the mode.
         folder.mkdir(mode=0o700, exist_ok=True)

@@ -2,10 +2,8 @@
 
 from msgspec import Struct
 
-from airflow_batch.engine.recovery.planner import why_final
-from airflow_batch.engine.state.journal import read_range
+from airflow_batch.engine.recovery.planner import RedrivePlan, plan_redrive
 from airflow_batch.engine.state.manifest import StoredRun
-from airflow_batch.engine.state.plans import latest_plan
 from airflow_batch.ui.rest import DagRun
 from airflow_batch.ui.stages import StageView, task_ids
 
@@ -43,13 +41,13 @@ def _wanted(run: StoredRun | None, dag_run: DagRun, stages: list[StageView]) -> 
     if run is None:
         return None
 
-    unsettled = [stage for stage in stages if _is_unsettled(run, dag_run, stage)]
-    final = [stage.task_id for stage in unsettled if _failures_are_final(run, stage)]
-    again = [stage.task_id for stage in unsettled if stage.task_id not in final]
+    stages = [stage for stage in stages if dag_run.is_one_task or task_ids(dag_run, stage.task_id)]
+    plan = plan_redrive(run, [stage.status.id for stage in stages], has_succeeded=dag_run.state == "success")
+    if plan.refusal:
+        return Redrive(refusal=plan.refusal)
+    again = [stage.task_id for stage in stages if _is_cleared(run, dag_run, stage, plan)]
     if (result := dag_run.result) and result.state != "success" and not again:
         again = [result.task_id]
-    if final and (dag_run.state == "success" or not again):
-        return Redrive(refusal=f"{why_final(min(final))} Clear the whole run to start it afresh.")
     tasks = [task_id for stage in again for task_id in task_ids(dag_run, stage)]
     if dag_run.is_one_task:
         tasks = [start.task_id] if again else []
@@ -57,19 +55,9 @@ def _wanted(run: StoredRun | None, dag_run: DagRun, stages: list[StageView]) -> 
     return Redrive(tasks, [stage for stage in again if stage not in not_run] or again) if tasks else None
 
 
-def _is_unsettled(run: StoredRun, dag_run: DagRun, stage: StageView) -> bool:
-    if not (dag_run.is_one_task or task_ids(dag_run, stage.task_id)):
-        return False
+def _is_cleared(run: StoredRun, dag_run: DagRun, stage: StageView, plan: RedrivePlan) -> bool:
+    """The planner knows what the stages have done, and only Airflow knows what became of their tasks."""
     if stage.status.state == "not_run":
         # What kept a hand-written loop from running, such as a branch, is not ours to clear.
         return run.manifest.path is not None and dag_run.state == "failed"
-    return stage.status.state == "failed" or stage.status.counts.failed > 0
-
-
-def _failures_are_final(run: StoredRun, stage: StageView) -> bool:
-    """Told from the commits, which hold variables only if the loop sets them: a hand-written loop has no file."""
-    outcome = run.outcome(stage.status.id) if stage.status.state == "succeeded" else None
-    if not (outcome and outcome.member("variables", run.store)):
-        return False
-    plan = latest_plan(run.store, run.stage_folder(stage.status.id))
-    return plan is not None and any(commit.variables is not None for commit in read_range(run.store, plan, 0).commits)
+    return stage.status.id in plan.stages or stage.status.state == "failed"

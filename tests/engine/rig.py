@@ -1,8 +1,9 @@
 """What the engine's tests share: a service that remembers its calls, stores that fail, and Airflow's part by hand."""
 
 from airflow_batch.engine import steps
-from airflow_batch.engine.run import Run, begin_redrive, start_run
+from airflow_batch.engine.run import Run
 from airflow_batch.engine.stages.base import Capacity
+from airflow_batch.engine.start import begin_redrive, start_run
 from airflow_batch.store import open_store
 from airflow_batch.store.local import LocalStore
 from tests.support.running import RUN_ID, lay_out, plain, stored_run

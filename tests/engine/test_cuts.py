@@ -1,8 +1,8 @@
 """However its records are cut into tasks, blocks and groups, a run gives what a plain Python loop does."""
 
-import math
 import random
 from contextlib import suppress
+from fractions import Fraction
 from functools import partial
 
 import pytest
@@ -127,7 +127,7 @@ def test_a_loop_and_what_follows_it_agree_with_the_model(seed, tmp_path, checkpo
         "failures": failures,
         "large": large,
         "count": len(large),
-        "sum": math.fsum(each["third"] for each in output),
+        "sum": float(sum(Fraction(repr(each["third"])) for each in output)),
         "max": max((each["value"] for each in large), default=None),
         "last": output[-1] if output else None,
     }

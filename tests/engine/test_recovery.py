@@ -135,7 +135,7 @@ def test_a_later_loop_knows_its_items_by_their_content(per_task, tmp_path):
 def test_items_that_vanish_and_come_back_are_still_known(tmp_path):
     service = Service()
     run(calling(service, items=["a", "b"]), tmp_path)
-    for items in (["c", "b"], [], ["a", "a", "b", "c"]):
+    for items in (["b"], ["c", "b"], [], ["a", "a", "b", "c"]):
         assert redrive(calling(service, items=items), tmp_path) == items
     assert service.calls == ["a", "b", "c", "a"]
 

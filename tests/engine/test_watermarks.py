@@ -12,18 +12,18 @@ def sync(service, watermark=None, **config):
     new = stage("new", "filter", {"items": "{{input.items}}", "condition": "item > run.watermark"})
     config = {"items": "{{stages.new.output}}", "max_failed_records": 1, **config}
     return {
-        "watermark": {"initial": 0, "next": "{{max(stages.new.output)}}", **(watermark or {})},
+        "watermark": {"initial": 0, "next": "{{max(stages.new.output)}}", "scope": "all", **(watermark or {})},
         "stages": [new, *loop(python("call", service), **config)],
     }
 
 
 def watermark(folder):
-    return read_watermark(open_store(str(folder / "work")), "test", 0).value
+    return read_watermark(open_store(str(folder / "work")), "test", 0, "all").value
 
 
 def test_each_run_takes_what_is_new(tmp_path):
     for items, new in [([1, 2], [1, 2]), ([1, 2], []), ([1, 2, 3], [3])]:
-        assert run(sync(Service()), tmp_path, {"items": items}) == new
+        assert run(sync(Service()), tmp_path, {"items": items}, run_id=f"run-{len(items)}-{len(new)}") == new
         assert watermark(tmp_path) == max(items)
 
 
@@ -37,7 +37,7 @@ def test_failed_records_hold_it_until_they_are_redriven(tmp_path):
 
 def test_it_may_advance_on_failures_but_not_after_a_failed_run(tmp_path):
     pipeline = sync(Service(2, 4, 5), {"advance_on_failures": True})
-    run(pipeline, tmp_path, {"items": [1, 2, 3]})
+    run(pipeline, tmp_path, {"items": [1, 2, 3]}, run_id="first")
     with pytest.raises(BatchError):
         run(pipeline, tmp_path, {"items": [4, 5, 6]})
     assert watermark(tmp_path) == 3
@@ -55,7 +55,7 @@ def test_an_old_run_keeps_its_own_and_cannot_rewind_it(tmp_path):
 def test_neither_a_backfill_nor_a_run_during_which_it_was_set_moves_it(is_backfill, tmp_path):
     tasks = Tasks(sync(Service()), tmp_path, {"items": [1]}, schedule=Schedule(is_backfill=is_backfill))
     if not is_backfill:
-        write_watermark(tasks.run().store, "test", 0)
+        write_watermark(tasks.run().store, "test", 0, "all")
     tasks.single("new")
     tasks.whole()
     assert (tasks.finish(), watermark(tmp_path)) == ([1], 0)

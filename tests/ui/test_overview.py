@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from airflow_batch.engine.recovery.retention import remove
 from airflow_batch.engine.state.outcomes import Attempt
-from airflow_batch.engine.state.retention import remove
 from airflow_batch.factory.broken import INVALID_TAG
 from airflow_batch.factory.documentation import problems_docs
 from airflow_batch.store.local import LocalStore

@@ -52,6 +52,10 @@ class Filter(Component):
             yield "items", "A filter without `items` tests one record at a time, so it cannot have `bulk`."
 
     @classmethod
+    def leaves_value(cls, config: Mapping[str, Any]) -> bool:
+        return "items" not in config
+
+    @classmethod
     def bind(cls, context: StageContext) -> Operation:
         condition = context.trees["condition"]
         if "items" in context.trees:

@@ -1,13 +1,31 @@
 """The `foreach` component. The engine runs it, since its work is to run other stages."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from collections.abc import Callable, Iterator, Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field
+from pydantic import BaseModel, Field
 
-from airflow_batch.components.base import Component, Items, Verbatim
+from airflow_batch.components.base import Component, Duration, Expression, Items, Placement, Verbatim
 
 FAILURE_LIMITS = frozenset({"max_failed_records", "max_failed_percent", "break_on_error"})
 """The settings of a foreach that say how many of its records may fail."""
+
+
+class Remember(BaseModel):
+    model_config = Component.model_config
+
+    skip: Literal["unchanged", "seen"] = "unchanged"
+    """Which records are skipped: those with the same key and content as before, or all with a known key."""
+    removals: bool = False
+    """Whether each remembered key that is no longer among the items runs too, with `record.change` "removed"."""
+    max_removed_percent: float = Field(default=50, ge=0, le=100)
+    """The loop fails before any effect if more than this share, and more than 10 records, or all, would be removed."""
+    results: bool = False
+    """Whether skipped records are in `output`, with their earlier results."""
+    lifetime: Duration | None = Field(default=None, alias="for")
+    """How long a record is remembered. Default: for ever."""
+    scope: Any = None
+    """A template. Each of its values has a memory of its own."""
 
 
 class ForEach(Component):
@@ -75,3 +93,38 @@ class ForEach(Component):
     """The loop's variables and their first values, carried from record to record."""
     on_complete: Annotated[list[str], Verbatim()] = Field(default_factory=list)
     """Stage ids, run once in this order after a loop that started, whether or not it failed."""
+    key: Annotated[str | None, Expression()] = None
+    """An expression over the item that identifies it, such as `id` or `[shop, sku]`. It must be unique."""
+    ordered_by: Annotated[str | None, Expression()] = None
+    """An expression over the item. In a parallel loop, records with equal values run one at a time, in order."""
+    remember: bool | Remember = False
+    """Skips the records that an earlier run has done. It needs `key`, and is true or an object."""
+    outage_timeout: Duration = 600
+    """How long the loop pauses for a service that is down. With 0 it never pauses."""
+
+    @classmethod
+    def problems(cls, config: Mapping[str, Any], placement: Placement) -> Iterator[tuple[str, str]]:
+        if config.get("remember") and config.get("key") is None:
+            yield "remember", 'To be remembered, records need a `key` that identifies them, such as "key": "id".'
+        if config.get("remember") and placement.in_loop:
+            yield "remember", "A nested loop cannot remember. Flatten the items first, or let the outer loop remember."
+        if config.get("ordered_by") is not None and config.get("parallel") is not True:
+            yield "ordered_by", 'A sequential loop keeps the order of all its records. Set "parallel": true.'
+        if config.get("ordered_by") is not None and "items_per_task" in config:
+            yield "items_per_task", "A loop with `ordered_by` runs in one task, so that no key is split between two."
+
+    @classmethod
+    def parse(cls, config: Mapping[str, Any]) -> Self:
+        """Its expressions arrive as functions of the item, which `formula` gives."""
+        formulas = {name: config[name] for name in ("key", "ordered_by") if name in config}
+        if not formulas:
+            return super().parse(config)
+        return super().parse({**config, **dict.fromkeys(formulas)}).model_copy(update=formulas)
+
+    def formula(self, name: Literal["key", "ordered_by"]) -> Callable[[Any], Any] | None:
+        function: Callable[[Any], Any] | None = getattr(self, name)
+        return function
+
+    @property
+    def memory(self) -> Remember | None:
+        return Remember() if self.remember is True else self.remember or None

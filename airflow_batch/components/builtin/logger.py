@@ -1,4 +1,5 @@
 import logging
+from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
 
 from pydantic import field_validator
@@ -36,6 +37,10 @@ class Logger(Component):
     @classmethod
     def _in_any_spelling(cls, level: Any) -> Any:
         return {"warn": "warning"}.get(level.lower(), level.lower()) if isinstance(level, str) else level
+
+    @classmethod
+    def leaves_value(cls, config: Mapping[str, Any]) -> bool:
+        return True
 
     def run(self, context: StageContext) -> object:
         text = self.message[:_LONGEST] if isinstance(self.message, str) else preview(self.message, _LONGEST)

@@ -63,6 +63,10 @@ class SchemaValidate(Component):
             yield "schema", f"At {json_path(error.location)}: {error}" if error.location else str(error)
 
     @classmethod
+    def leaves_value(cls, config: Mapping[str, Any]) -> bool:
+        return "data" not in config
+
+    @classmethod
     def bind(cls, context: StageContext) -> Operation:
         schema = Schema(context.config["schema"])
 

@@ -1,3 +1,4 @@
+from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
 from airflow_batch.components.base import Assign, Component, StageContext, Verbatim
@@ -34,6 +35,10 @@ class VariableSet(Component):
         ],
         "result": [120, 115, 145],
     }
+
+    @classmethod
+    def leaves_value(cls, config: Mapping[str, Any]) -> bool:
+        return True
 
     @classmethod
     def bind(cls, context: StageContext) -> Assign:

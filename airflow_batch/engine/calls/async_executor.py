@@ -3,7 +3,7 @@
 import asyncio
 import threading
 from collections.abc import Awaitable, Callable, Coroutine
-from functools import cache, partial
+from functools import partial
 from typing import Any, TypeVar
 
 from airflow_batch.engine.calls.executors import Executor, Semaphore, is_async, timed_out
@@ -16,7 +16,7 @@ class AsyncExecutor(Executor):
 
     def __init__(self, borrowed: asyncio.AbstractEventLoop | None = None) -> None:
         super().__init__()
-        self._is_async = cache(is_async)
+        self._spawned: set[asyncio.Task[None]] = set()
         self._owned = borrowed is None
         self._loop = borrowed or asyncio.new_event_loop()
         if self._owned:
@@ -37,8 +37,12 @@ class AsyncExecutor(Executor):
             for task in running:
                 task.cancel()
 
+    def spawn(self, worker: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        self._spawned.add(task := asyncio.create_task(worker()))  # The event loop holds its tasks only weakly.
+        task.add_done_callback(self._spawned.discard)
+
     async def call(self, function: Callable[..., Any], *arguments: Any, timeout: float | None = None) -> Any:
-        if self._is_async(function):
+        if is_async(function):
             answer = function(*arguments)
         else:
             answer = asyncio.wrap_future(self._threads.submit(partial(_call_for_future, function, arguments)))

@@ -8,6 +8,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
+from contextlib import suppress
 from functools import partial
 from inspect import iscoroutinefunction
 from queue import SimpleQueue
@@ -47,6 +48,10 @@ class Executor(ABC):
         """Runs `count` copies of `worker` at once, until all have ended or one has failed."""
 
     @abstractmethod
+    def spawn(self, worker: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        """Starts one more worker, from within a running one. It must handle its own errors."""
+
+    @abstractmethod
     async def call(self, function: Callable[..., Any], *arguments: Any, timeout: float | None = None) -> Any:
         """Calls a function that may wait. A sync one that times out cannot be stopped, and is left behind."""
 
@@ -73,6 +78,9 @@ class ThreadExecutor(Executor):
         for ended in wait(running, return_when=FIRST_EXCEPTION).done:
             ended.result()
         return None
+
+    def spawn(self, worker: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        self._threads.submit(lambda: self.drive(worker()))
 
     async def call(self, function: Callable[..., Any], *arguments: Any, timeout: float | None = None) -> Any:
         if timeout is None:
@@ -110,6 +118,7 @@ class _Threads:
 
     def __init__(self) -> None:
         self._idle: list[SimpleQueue[_Job | None]] = []
+        self._closed = False
 
     def submit(self, function: Callable[[], _T]) -> Future[_T]:
         try:
@@ -123,8 +132,10 @@ class _Threads:
         return future
 
     def close(self) -> None:
-        while self._idle:
-            self._idle.pop().put(None)
+        self._closed = True
+        with suppress(IndexError):
+            while True:
+                self._idle.pop().put(None)
 
     def _serve(self, jobs: "SimpleQueue[_Job | None]") -> None:
         while job := jobs.get():
@@ -135,3 +146,5 @@ class _Threads:
                 report = partial(future.set_exception, error)
             self._idle.append(jobs)
             report()
+            if self._closed:  # A call that timed out has ended after the pool was closed.
+                self.close()

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from airflow_batch.components.base import Call
-from airflow_batch.engine.calls.executors import Executor
+from airflow_batch.engine.calls.executors import Executor, ThreadExecutor
 from airflow_batch.pipeline.model import Stage
 
 log = logging.getLogger(__name__)
@@ -29,6 +29,8 @@ class Lifecycle:
             hasattr(call.handler, "on_batch_end") and not hasattr(call.handler, "on_batch_pause") for _, call in calls
         )
         """Whether a handler may hold work back and is told of no pause, so that only its end makes a checkpoint."""
+        self.is_tied_to_thread = isinstance(executor, ThreadExecutor) and any(hooks_named("prepare", calls))
+        """Whether a handler may have opened something, such as a SQLite file, that only its own thread can use."""
 
     @contextmanager
     def opened(self) -> Iterator[None]:

@@ -9,6 +9,7 @@ from airflow_batch.engine.calls.caller import Caller
 from airflow_batch.engine.calls.executors import Executor, ThreadExecutor, is_async
 from airflow_batch.engine.calls.lifecycle import BoundCall, Lifecycle, hooks_named
 from airflow_batch.engine.calls.lists import ListFactory
+from airflow_batch.engine.calls.outages import CircuitBreaker, OutagePolicy
 from airflow_batch.engine.calls.pacing import Pacer, Share
 from airflow_batch.engine.scope import Constants, Scope
 from airflow_batch.pipeline.model import Stage
@@ -26,10 +27,11 @@ class Runtime:
         lists: ListFactory | None = None,
         share: Share = Share(),  # noqa: B008
         event_loop: "AbstractEventLoop | None" = None,
+        outages: OutagePolicy = OutagePolicy(),  # noqa: B008
     ) -> None:
         self.folder, self.lists = folder, lists or ListFactory()
-        self.inner_failures = 0
-        """Failed records of nested loops and readers, even where these tolerated them."""
+        self.breakers: list[CircuitBreaker] = []
+        self._outages = outages
         self._share, self._event_loop = share, event_loop
         self._calls: list[BoundCall] = []
         self._pacers: dict[str, Pacer] = {}
@@ -43,7 +45,7 @@ class Runtime:
     def context(self, stage: Stage, scope: Scope, **further: Any) -> StageContext:
         return StageContext(
             stage_id=stage.id,
-            folder=self.folder,
+            folder=stage.folder or self.folder,
             placement=stage.placement,
             config=stage.spec.config,
             trees=stage.trees,
@@ -57,7 +59,10 @@ class Runtime:
         )
 
     def caller(self, stage: Stage, call: Call) -> Caller:
-        return Caller(stage, call, self._pacer(stage), self.executor)
+        breaker = None
+        if self._outages.timeout and stage.traits.waits:
+            self.breakers.append(breaker := CircuitBreaker(stage, self._outages, self.executor.sleep))
+        return Caller(stage, call, self._pacer(stage), self.executor, breaker)
 
     async def pace(self, stage: Stage) -> None:
         await self._pacer(stage).turn(self.executor.sleep)

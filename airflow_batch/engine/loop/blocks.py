@@ -1,9 +1,16 @@
 """Records on their way through a loop, and what became of each."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from airflow_batch.stats import FAILED, PENDING, SUCCEEDED
+from airflow_batch.stats import FAILED, IN_OUTPUT, PENDING, SUCCEEDED
+
+if TYPE_CHECKING:
+    from airflow_batch.engine.loop.tracking import TrackedRecord
+
+_T = TypeVar("_T")
+_PENDING = re.compile(bytes([PENDING]))
 
 Errors = Sequence[dict[str, str]]
 """`record.errors`."""
@@ -27,18 +34,29 @@ class RecordBlock:
         """The marks that were filled in from an earlier try."""
         self.saved = b""
         """The marks as of the last checkpoint."""
-        self.seeds: list[str] | None = None
+        self.seeds: dict[int, str] = {}
         """What each `record.key` is made from, where the index will not do."""
+        self.changes: dict[int, str] = {}
+        """Each `record.change` other than "added"."""
+        self.stages = bytearray(len(items))
+        """For each record, the last stage that it is known to have reached, counted from 1."""
+        self.rejected: dict[int, Exception] = {}
+        """The records that fail without being run, such as one with a null key."""
+        self.nested_work: dict[int, dict[str, Any]] = {}
+        """What earlier tries have finished of each record's nested loops (see `tracking`)."""
+        self.nested_failures: dict[int, list[Iterable[dict[str, Any]]]] = {}
 
     def skip_settled(self) -> None:
         """Leaves out of the cursor the records whose outcome has been filled in from an earlier try."""
         self.saved = self.settled = bytes(self.marks)
-        self.cursor = iter([pair for pair, mark in zip(enumerate(self.items), self.marks, strict=True) if not mark])
+        pending = (found.start() for found in _PENDING.finditer(self.settled))
+        self.cursor = iter([(position, self.items[position]) for position in pending])
 
     def part(self, first: int, last: int) -> "RecordBlock":
         """Some of a block that has not been begun."""
         part = RecordBlock(self.start + first, self.items[first:last])
-        part.seeds = self.seeds and self.seeds[first:last]
+        part.seeds, part.changes = _part_of(self.seeds, first, last), _part_of(self.changes, first, last)
+        part.rejected, part.nested_work = _part_of(self.rejected, first, last), _part_of(self.nested_work, first, last)
         if self.settled:
             part.marks, part.results = self.marks[first:last], self.results[first:last]
             part.skip_settled()
@@ -58,7 +76,7 @@ class RecordBlock:
         results, marks = self.results[first:last], self.marks[first:last]
         if marks.count(SUCCEEDED) == len(marks):
             return results
-        return [result for result, mark in zip(results, marks, strict=True) if mark == SUCCEEDED]
+        return [result for result, mark in zip(results, marks, strict=True) if mark in IN_OUTPUT]
 
     def failures(self, first: int, last: int) -> list[dict[str, Any]]:
         return [
@@ -68,10 +86,30 @@ class RecordBlock:
         ]
 
 
+def _part_of(by_position: dict[int, _T], first: int, last: int) -> dict[int, _T]:
+    return (
+        {position - first: by_position[position] for position in range(first, last) if position in by_position}
+        if by_position
+        else {}
+    )
+
+
 class Record:
     """A record that has left its block's cursor behind, to wait for a bulk stage."""
 
-    __slots__ = ("argument", "before", "block", "carried", "errors", "joins", "output", "position", "size", "value")
+    __slots__ = (
+        "argument",
+        "before",
+        "block",
+        "carried",
+        "errors",
+        "joins",
+        "output",
+        "position",
+        "size",
+        "tracked",
+        "value",
+    )
 
     def __init__(self, block: RecordBlock, position: int, value: Any, carried: tuple[Any, ...], before: Before) -> None:
         self.block, self.position, self.value, self.carried = block, position, value, carried
@@ -82,3 +120,4 @@ class Record:
         self.size = 0
         self.argument: Any = None
         self.output: Any = None
+        self.tracked: TrackedRecord | None = None

@@ -2,9 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
 
+from airflow_batch.columns import Column, Columns
 from airflow_batch.components.base import Assign, Call, Compute, Gate, Operation
 from airflow_batch.engine.calls.runtime import Runtime
+from airflow_batch.engine.loop.tracking import NestedLog
 from airflow_batch.engine.scope import Scope
 from airflow_batch.errors import BatchError
 from airflow_batch.expressions import (
@@ -12,8 +15,11 @@ from airflow_batch.expressions import (
     evaluate,
     is_constant,
     is_true,
+    list_columns,
     literal,
     quote,
+    row,
+    row_columns,
     struct,
     variable,
     variables_in,
@@ -44,50 +50,102 @@ class BoundStage:
 
     def reads(self) -> set[str]:
         operation = self.operation
-        trees = [_tree_of(operation), self.when, self.bulk_results, self.bulk_error]
+        trees = [tree_of(operation), self.when, self.bulk_results, self.bulk_error]
         names = {name for tree in trees if tree is not None for name in variables_in(tree)}
         return names.union(
             operation.body.outer if isinstance(operation, Nested) else (), *map(BoundStage.reads, self.on_complete)
         )
 
 
-def _tree_of(operation: Operation | Nested) -> Tree:
+def tree_of(operation: Operation | Nested) -> Tree:
     match operation:
         case Compute(tree) | Gate(tree) | Assign(_, tree) | Call(_, tree) | Nested(tree):
             return tree
 
 
+@dataclass(frozen=True)
+class BodyOptions:
+    """What a task asks of the generated loop, beyond the stages themselves."""
+
+    keeps_results: bool = True
+    is_supervised: bool = False
+    """Whether the loop must report which records are in flight, since one of them may kill the process."""
+    nested_log: NestedLog | None = None
+    seeds_by_index: bool = False
+    """Format 1 made a nested record's `record.key` from its index, and the runs that it stored keep to that."""
+    columns: Columns | None = None
+    """The columns of the items, if they are rows of a table."""
+
+
 class Body:
     """Local names end in the loop's depth, so an inner loop can take over those of outer ones unchanged."""
 
-    def __init__(self, loop: Stage, scope: Scope, runtime: Runtime, width: int, parent: "Body | None" = None) -> None:
-        self.loop, self.runtime = loop, runtime
+    def __init__(
+        self,
+        loop: Stage,
+        scope: Scope,
+        runtime: Runtime,
+        width: int,
+        options: BodyOptions = BodyOptions(),
+        parent: "Body | None" = None,
+    ) -> None:
+        self.loop, self.runtime, self.options = loop, runtime, options
         self.depth: int = parent.depth + 1 if parent else 0
-        depth = self.depth
-        self.item, self.index, self.value, self.errors, self.key = (
-            f"{name}{depth}" for name in ("item", "index", "value", "errors", "key")
+        self.item, self.index, self.value, self.errors, self.key, self.change = (
+            f"{name}{self.depth}" for name in ("item", "index", "value", "errors", "key", "change")
         )
-        self.variables = {name: f"variable{depth}_{n}" for n, name in enumerate(loop.written("variables"))}
-        self.own = {self.item, self.index, self.value, self.errors, self.key, RECORDS, *self.variables.values()}
+        self.variables = {name: f"variable{self.depth}_{n}" for n, name in enumerate(loop.written("variables"))}
+        self.own = {self.item, self.index, self.value, self.errors, self.key, self.change, RECORDS}
+        self.own.update(self.variables.values())
         self.parallel: bool = loop.written("parallel")
         self._within_parallel: bool = self.parallel or bool(parent and parent._within_parallel)
         self._concurrency: int = width * (parent._concurrency if parent else 1)
 
-        context = {loop.written("item_variable"): self.item, loop.written("index_variable"): self.index}
-        record = {"value": variable(self.value), "errors": variable(self.errors), "key": variable(self.key)}
-        self._scope = scope.with_context({name: variable(local) for name, local in (context | self.variables).items()})
-        self._scope = self._scope.with_roots(
-            record=struct(record), records=variable(RECORDS), index=variable(self.index)
-        )
-        self.stages = [bound for stage in loop.loop_stages if (bound := self._bind(stage))]
+        context = {
+            loop.written("item_variable"): row(variable(self.item), options.columns),
+            loop.written("index_variable"): variable(self.index),
+        }
+        self._scope = scope.with_context(context | {name: variable(local) for name, local in self.variables.items()})
+        self._scope = self._scope.with_roots(records=variable(RECORDS), index=variable(self.index))
+        self.stages: list[BoundStage] = []
+        self._set_record(columns := options.columns)
+        for stage in loop.loop_stages:
+            if bound := self._bind(stage):
+                self.stages.append(bound)
+                self._set_record(columns := _columns_after(bound, columns))
 
         self.reads: set[str] = set().union(*(stage.reads() for stage in self.stages))
-        outer = self.reads - self.own
-        self.outer = sorted(outer | {f"key{depth - 1}"} if depth and self.key in self.reads else outer)
+        self.outer = sorted(self.reads - self.own)
         """The locals of enclosing loops that this one needs."""
         self.waits = any(isinstance(each.operation, Call) or each.stage.calls_per_second for each in self.family())
         self.width = width if self.waits else 1
         """How many records are in flight at once."""
+
+        self.log = options.nested_log if loop.waits else None
+        has_nested = any(isinstance(each.operation, Nested) for each in self.stages)
+        self.recalls_calls = bool(self.log) and (has_nested or (self.depth > 0 and loop.sets_variables))
+        """Whether a record that has succeeded may be run again, with the results that its calls have had."""
+        self.is_tracked = (
+            any("failures" in each.locals for each in self.family())
+            or any(loop.written(name) is not None for name in ("key", "ordered_by"))
+            or (bool(self.log) if parent else options.is_supervised)
+        )
+        """Whether each record begins and ends with a call of the loop. Most loops are spared that."""
+
+    def _set_record(self, columns: Columns | None) -> None:
+        record = {
+            "value": row(variable(self.value), columns),
+            "errors": variable(self.errors),
+            "key": variable(self.key),
+        }
+        if self.loop.remembers:
+            record["change"] = variable(self.change)
+        self._scope = self._scope.with_roots(record=struct(record))
+
+    def follows_nested(self, bound: BoundStage) -> bool:
+        """Whether a nested loop runs before this stage, so that a redrive may give the stage something new."""
+        earlier = takewhile(lambda each: each is not bound, self.stages)
+        return any(isinstance(each.operation, Nested) for each in earlier)
 
     def family(self) -> Iterator[BoundStage]:
         for stage in self.stages:
@@ -123,8 +181,21 @@ class Body:
         # Under a parallel loop, that loop's workers already use up the calls that may be in flight.
         spreads = stage.written("parallel") and not self._within_parallel
         width = stage.written("max_parallel") if spreads else 1
-        body = Body(stage, self._scope, self.runtime, width, self)
+        columns = list_columns(self._scope.bind(stage.trees["items"]))
+        options = replace(self.options, keeps_results=True, columns=columns)
+        body = Body(stage, self._scope, self.runtime, width, options, self)
         return Nested(self._scope.bind(stage.argument), body)
+
+
+def _columns_after(bound: BoundStage, columns: Columns | None) -> Columns | None:
+    """The columns of `record.value` after a stage, if it is surely still a row."""
+    stage = bound.stage
+    if stage.leaves_value:
+        return columns
+    if stage.spec.into is not None:
+        return columns and {**columns, stage.spec.into: Column()}
+    is_for_all = bound.when is None and stage.spec.accept == "no_failures" and stage.spec.bulk is None
+    return row_columns(bound.operation.tree) if is_for_all and isinstance(bound.operation, Compute) else None
 
 
 def _bound(operation: Operation, scope: Scope) -> Operation:

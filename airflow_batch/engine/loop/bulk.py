@@ -7,8 +7,10 @@ from typing import Any
 
 from airflow_batch.components.base import UNCHANGED, Report
 from airflow_batch.engine.calls.caller import Caller
+from airflow_batch.engine.calls.outages import WaitingLoop
 from airflow_batch.engine.loop.blocks import Record
-from airflow_batch.errors import TASK_ERRORS, TRANSIENT_ERRORS, BatchError, LimitError
+from airflow_batch.engine.loop.tracking import NOT_RECALLED
+from airflow_batch.errors import TASK_ERRORS, TRANSIENT_ERRORS, BatchError, LimitError, OutageError
 from airflow_batch.expressions import is_true
 from airflow_batch.pipeline.model import Stage
 from airflow_batch.values import LazyList, encode, kind_of, preview, to_text
@@ -35,7 +37,11 @@ class BulkStage:
         argument: OverGroup | None,
         results: OverGroup | None,
         error: OverGroup | None,
+        *,
+        follows_nested: bool | None = None,
     ) -> None:
+        """`follows_nested` is None unless the records' earlier results may be recalled (see `tracking`)."""
+        self._follows_nested = follows_nested
         bulk = stage.spec.bulk
         assert bulk is not None
         self.size, self.max_bytes = bulk.size, bulk.max_bytes
@@ -50,27 +56,47 @@ class BulkStage:
             raise LimitError(f"The record takes {size + 1:,} bytes, more than bulk.max_bytes ({self.max_bytes:,}).")
         return size
 
-    async def run(self, records: list[Record], outer: tuple[Any, ...], fail: Fail) -> None:
+    async def run(self, records: list[Record], loop: WaitingLoop, outer: tuple[Any, ...], fail: Fail) -> None:
         """Gives each record its new value or its error."""
+        if self._follows_nested is None:
+            await self._send(records, loop, outer, fail)
+            return
+        unsent = [(record, [record.value] if self._follows_nested else None) for record in records]
+        if unsent := [(record, argument) for record, argument in unsent if not self._recall(record, argument)]:
+            await self._send([record for record, _ in unsent], loop, outer, fail)
+        for record, argument in unsent:
+            if record.tracked:
+                record.tracked.keep(self._id, argument, [record.value, record.output])
+
+    def _recall(self, record: Record, argument: Any) -> bool:
+        if record.tracked is None or (recalled := record.tracked.recall(self._id, argument)) is NOT_RECALLED:
+            return False
+        record.value, record.output = recalled
+        return True
+
+    async def _send(self, records: list[Record], loop: WaitingLoop, outer: tuple[Any, ...], fail: Fail) -> None:
+        while len(records) > 1 and self._caller.breaker and self._caller.breaker.loses_probes:
+            await self._send(records[:1], loop, outer, fail)
+            records = records[1:]
         values = [record.value for record in records]
         called = False
         try:
             argument = self._argument(values, outer) if self._argument else [record.argument for record in records]
-            output = await self._caller.attempts(argument)
+            output = await self._caller.attempts(argument, loop, records=len(records))
             called = True
             if isinstance(output, Report):
                 output = output.output
             elif output is UNCHANGED:
                 output = None
             results = self._results and _one_each(self._results(values, outer), output, len(values))
-        except TASK_ERRORS:
+        except (OutageError, *TASK_ERRORS):
             raise
         except Exception as error:
             # After a call that worked, or one whose fate is unknown, calling again could repeat its effects.
             had_effects = called or isinstance(error, TRANSIENT_ERRORS) or getattr(error, "partly_applied", False)
             if self._isolates and len(records) > 1 and not had_effects:
-                await self.run(records[: len(records) // 2], outer, fail)
-                await self.run(records[len(records) // 2 :], outer, fail)
+                await self._send(records[: len(records) // 2], loop, outer, fail)
+                await self._send(records[len(records) // 2 :], loop, outer, fail)
             else:
                 for record in records:
                     await self._caller.failed(record.value, error)

@@ -3,8 +3,8 @@
 Bulk stages cut the stages into sections. The first section takes records from a block, and each further one from the
 bulk stage before it. For one `json_transform`, the only section is in essence:
 
-    async def section(loop, block):
-        for position, item in block.cursor:
+    async def section(loop, block, source):
+        for position, item in source:
             try:
                 value = {**item, "total": ...}
             except Exception as error:
@@ -21,13 +21,15 @@ from typing import Any
 from airflow_batch.components.base import UNCHANGED, Assign, Call, Compute, Gate
 from airflow_batch.engine.calls.executors import ThreadExecutor
 from airflow_batch.engine.loop.blocks import Record
-from airflow_batch.engine.loop.body import RECORDS, Body, BoundStage, Nested
+from airflow_batch.engine.loop.body import RECORDS, Body, BoundStage, Nested, tree_of
 from airflow_batch.engine.loop.bulk import BulkStage, OverGroup
 from airflow_batch.engine.loop.into import IntoError
+from airflow_batch.engine.loop.tracking import NOT_RECALLED
 from airflow_batch.expressions import Program, Tree
 from airflow_batch.stats import FILTERED, SUCCEEDED
 
-Section = Callable[[Any, Any], Awaitable[None]]
+Section = Callable[[Any, Any, Any], Awaitable[bool | None]]
+"""Takes the loop, a block if it is the first section, and records. Returns true if it has used them all."""
 NestedRunner = Callable[[Body], Callable[..., Awaitable[Any]]]
 
 
@@ -78,7 +80,15 @@ def _bulk_stage(body: Body, bound: BoundStage) -> BulkStage:
         assert isinstance(call, Call)
         argument = None if call.per_record else over_group(call.argument)
     caller = body.runtime.caller(bound.stage, call)
-    return BulkStage(bound.stage, caller, argument, over_group(bound.bulk_results), over_group(bound.bulk_error))
+    results, error = over_group(bound.bulk_results), over_group(bound.bulk_error)
+    return BulkStage(
+        bound.stage,
+        caller,
+        argument,
+        results,
+        error,
+        follows_nested=body.follows_nested(bound) if body.recalls_calls else None,
+    )
 
 
 def _tuple(names: Sequence[str]) -> str:
@@ -94,17 +104,22 @@ def _assigned(stages: Sequence[BoundStage]) -> set[str]:
     }
 
 
+def _may_be_slow(operation: Compute | Gate | Assign) -> bool:
+    """Of all that an expression does, only a regular expression can take far longer than its input is long."""
+    return any(node.kind == "call" and node.value in ("matches", "extract") for node in tree_of(operation).walk())
+
+
 class _SectionWriter:
     def __init__(self, body: Body, earlier: list[BoundStage], stages: list[BoundStage], nested: NestedRunner) -> None:
         self._body, self._earlier, self._stages, self._nested_runner = body, earlier, stages, nested
         self._program = Program()
         self._line, self._block, self._constant = self._program.line, self._program.block, self._program.constant
-        self._may_have_failed = bool(earlier)
+        self._may_have_failed = bool(earlier) or body.is_tracked
         self._has_bulk = any(stage.stage.spec.bulk for stage in body.stages)
 
     def write(self, ahead: BoundStage | None, bulk: BulkStage | None, number: int) -> Section:
         body = self._body
-        with self._block("async def section(loop, source):"):
+        with self._block("async def section(loop, block, source):"):
             self._line(f"{_tuple(body.outer)} = loop.outer")
             with self._each_waiting_record() if self._earlier else self._each_new_record():
                 self._load_variables()
@@ -121,26 +136,33 @@ class _SectionWriter:
     @contextmanager
     def _each_new_record(self) -> Iterator[None]:
         body = self._body
-        self._line("block, start, marks, results = source, source.start, source.marks, source.results")
+        self._line("start, marks, results, reached = block.start, block.marks, block.results, block.stages")
         self._line(f"no_errors = {self._constant([])}")
-        with self._block(f"for position, {body.item} in block.cursor:"):
+        with self._block(f"for position, {body.item} in source:"):
             self._line(f"{body.value} = {body.item}")
             self._line(f"{body.errors} = no_errors")
             if body.index in body.reads:
                 self._line(f"{body.index} = start + position")
             if body.key in body.reads:
                 self._line(f"{body.key} = loop.key(block, position)")
+            if body.change in body.reads:
+                self._line(f"{body.change} = block.changes.get(position, 'added')")
+            if body.is_tracked:
+                self._line("tracked = loop.begin(block, position)")
+                with self._block("if position in block.rejected:"):
+                    arguments = f"{self._constant(body.loop.id)}, block.rejected[position], block, position"
+                    self._line(f"{body.errors} = loop.note({body.errors}, {arguments})")
             for name in self._outputs(body.stages):
                 self._line(f"{name} = None")
             yield
-        self._line("block.exhausted = True")
+        self._line("return True")
 
     @contextmanager
     def _each_waiting_record(self) -> Iterator[None]:
         body = self._body
         with self._block("for record in source:"):
             self._line("block, position = record.block, record.position")
-            self._line("marks, results = block.marks, block.results")
+            self._line("marks, results, reached, tracked = block.marks, block.results, block.stages, record.tracked")
             self._line(f"{_tuple(self._carried())} = record.carried")
             self._line(f"{body.value}, {body.errors} = record.value, record.errors")
             self._line(f"{self._earlier[-1].locals['output']} = record.output")
@@ -182,9 +204,15 @@ class _SectionWriter:
                 self._yield_when_due()
         with self._block("else:"):
             self._store_variables()
-            if mark == SUCCEEDED:
+            if mark == SUCCEEDED and body.options.keeps_results:
                 self._line(f"results[position] = {body.value}")
-            self._line(f"marks[position] = {mark}")
+            if body.is_tracked:
+                arguments = f"{mark}, results[position], sets_variables={body.loop.sets_variables}"
+                self._line(f"marks[position] = tracked.finish({arguments})")
+            else:
+                self._line(f"marks[position] = {mark}")
+        if body.is_tracked:
+            self._line("loop.end(block, position)")
         if watches_clock:
             self._yield_when_due()
 
@@ -197,7 +225,10 @@ class _SectionWriter:
         self._line(
             f"record = {self._constant(Record)}(block, position, {body.value}, {_tuple(self._carried())}, before)"
         )
+        if body.is_tracked:
+            self._line("record.tracked = tracked")
         with self._for_accepted(ahead):
+            self._note_reached(ahead)
             if (into := ahead.stage.spec.into) is not None:
                 self._check_takes_key(into)
             if isinstance(ahead.operation, Call) and ahead.operation.per_record:
@@ -252,11 +283,14 @@ class _SectionWriter:
         assign = " = ".join(targets or ["result"])
         if bound.stage.calls_per_second and not isinstance(operation, Call):
             self._line(f"await {runtime}.pace({self._constant(bound.stage)})")
+        if isinstance(operation, Call | Nested) or _may_be_slow(operation):
+            self._note_reached(bound)
         match operation:
             case Compute(tree):
                 self._line(f"{assign} = {self._evaluated(tree)}")
             case Gate(condition):
                 with self._block(f"if not ({program.test(condition)}):"):
+                    self._note_reached(bound)
                     self._finish(FILTERED)
                     self._line("continue")
                 self._line(f"{assign} = {body.value}")
@@ -281,6 +315,12 @@ class _SectionWriter:
             f"{value} = {output}" if into is None else f"{value} = {{**{value}, {self._constant(into)}: {output}}}"
         )
 
+    def _note_reached(self, bound: BoundStage) -> None:
+        """By this, people are told which stage a record is stuck in, or has been filtered by."""
+        stages = self._body.loop.loop_stages
+        if not self._body.depth and bound.stage in stages[:255]:
+            self._line(f"reached[position] = {stages.index(bound.stage) + 1}")
+
     def _evaluated(self, tree: Tree) -> str:
         value, runtime = self._program.value(tree), self._body.runtime
         if not runtime.may_have_long_lists:
@@ -290,44 +330,58 @@ class _SectionWriter:
         return f"{lists}.evaluated(result) if {lists}.has_long_lists else result"
 
     def _call(self, bound: BoundStage, call: Call, assign: str) -> None:
-        runtime = self._body.runtime
-        caller = runtime.caller(bound.stage, call)
-        argument = self._program.value(call.argument)
-        if caller.adds_nothing and isinstance(runtime.executor, ThreadExecutor):
-            self._line(f"argument = {argument}")
-            with self._block("try:"):
-                self._line(f"result = {self._constant(call.function)}(argument)")
-            with self._block("except Exception as error:"):
-                self._line(f"result = await {self._constant(caller)}.after_error(error, argument)")
+        body = self._body
+        self._line(f"argument = {self._program.value(call.argument)}")
+        if body.recalls_calls and bound.stage.traits.waits:
+            name = f"{self._constant(bound.stage.id)}, {'[argument]' if body.follows_nested(bound) else None}"
+            self._line(f"result = tracked.recall({name})")
+            with self._block(f"if result is {self._constant(NOT_RECALLED)}:"):
+                self._make_call(bound, call)
+                self._line(f"tracked.keep({name}, result)")
         else:
-            self._line(f"result = await {self._constant(caller)}({argument}, {self._body.value})")
+            self._make_call(bound, call)
         if len(bound.locals) > 1:
-            self._unpack_report(bound)
-            self._count_tolerated_failures()
+            self._unpack_report(bound, can_run_again=False)
             self._line(f"{assign} = result.output")
         else:
             with self._block(f"if result is not {self._constant(UNCHANGED)}:"):
                 self._line(f"{assign} = result")
 
+    def _make_call(self, bound: BoundStage, call: Call) -> None:
+        """A call that needs nothing around it is written out, which saves most of its cost."""
+        runtime = self._body.runtime
+        caller = runtime.caller(bound.stage, call)
+        in_full = f"result = await {self._constant(caller)}(argument, {self._body.value}, loop)"
+        if not (caller.adds_nothing and isinstance(runtime.executor, ThreadExecutor)):
+            self._line(in_full)
+            return
+        with self._block(f"if {self._constant(caller.breaker)}.is_healthy:") if caller.breaker else nullcontext():
+            with self._block("try:"):
+                self._line(f"result = {self._constant(call.function)}(argument)")
+            with self._block("except Exception as error:"):
+                self._line(f"result = await {self._constant(caller)}.attempts(argument, loop, error)")
+        if caller.breaker:
+            with self._block("else:"):
+                self._line(in_full)
+
     def _nested(self, bound: BoundStage, operation: Nested, *, sets_value: bool) -> None:
         runner = self._constant(self._nested_runner(operation.body))
         config = self._program.value(operation.config)
-        self._line(f"result, failure = await {runner}({config}, {_tuple(operation.body.outer)})")
-        self._unpack_report(bound)
+        self._line(f"result, failure = await {runner}({config}, {_tuple(operation.body.outer)}, loop, tracked)")
+        self._unpack_report(bound, can_run_again=True)
         with self._block("if failure:"):
             self._note(bound, "failure")
         with self._block("else:"):
-            self._count_tolerated_failures()
             if sets_value:
                 self._set_value(bound, "result.output")
         for follower in bound.on_complete:
             with self._isolated(follower):
                 self._stage(follower, sets_value=False)
 
-    def _unpack_report(self, bound: BoundStage) -> None:
+    def _unpack_report(self, bound: BoundStage, *, can_run_again: bool) -> None:
         for member, name in bound.locals.items():
             self._line(f"{name} = result.{member}")
-
-    def _count_tolerated_failures(self) -> None:
-        with self._block("if result.stats and result.stats.get('failed'):"):
-            self._line(f"{self._constant(self._body.runtime)}.inner_failures += 1")
+        if "failures" in bound.locals:
+            with self._block("if result.failures:"):
+                stage_id = self._constant(bound.stage.id)
+                self._line(f"tracked.add_failures({stage_id}, result, can_run_again={can_run_again})")

@@ -1,48 +1,106 @@
-"""What earlier tries, generations and plans have settled, so that no record that has succeeded runs again."""
+"""What earlier tries, generations, plans and runs have settled, so that no record that has succeeded runs again.
+
+A plan's `marks` file has a byte for each item. `PENDING` and `SKIPPED` say all there is to say. So does `NO_KEY`. Any
+other byte stands for the next of its `inherited` entries: `[seed, mark, result, change]`. The seed is what the
+record's `record.key` is made from, and the result of one that is still to run is its nested loops' finished work.
+"""
 
 import heapq
+import re
 from collections.abc import Iterator
-from contextlib import closing
-from hashlib import blake2b
+from contextlib import ExitStack, closing
 from itertools import chain, repeat
 from operator import itemgetter
 from typing import Any
 
-import msgspec
-
 from airflow_batch.engine.loop.blocks import RecordBlock
-from airflow_batch.engine.loop.record_loop import key_seed
-from airflow_batch.engine.state.journal import Commit, RangeState, read_ranges
+from airflow_batch.engine.loop.keys import NullKeyError
+from airflow_batch.engine.state.journal import Commit, RangeState
+from airflow_batch.engine.state.nested_log import nested_work
 from airflow_batch.engine.state.plans import LoopPlan
 from airflow_batch.errors import BatchError
 from airflow_batch.lists.stored import StoredList
-from airflow_batch.stats import FILTERED, PENDING, SUCCEEDED
+from airflow_batch.settings import MB
+from airflow_batch.stats import FILTERED, IN_OUTPUT, PENDING, SKIPPED, SUCCEEDED
 from airflow_batch.store import Store
-from airflow_batch.values import decode, encode
+
+NO_KEY, KNOWN = b"!?"
+"""`KNOWN` is a record that is still to run, but has an entry."""
+_WITHOUT_ENTRY = bytes([PENDING, SKIPPED, NO_KEY])
+_NOT_PLAIN = re.compile(b"[^%s]" % re.escape(bytes([PENDING, SKIPPED])))
+
+RESULTS_NOT_KEPT = "collect_results was false when some records succeeded, so it cannot be true in this run."
 
 _Settled = tuple[int, int, Any]
 """A record's index, mark and result."""
 
 
-def blocks_from(store: Store, plan: LoopPlan, state: RangeState, start: int, stop: int) -> Iterator[RecordBlock]:
-    """The items from `start` to `stop`, with the outcomes of those that need not run filled in."""
+def blocks_from(store: Store, plan: LoopPlan, number: int, state: RangeState, start: int) -> Iterator[RecordBlock]:
+    """The items of a range from `start` on, with the outcomes of those that need not run filled in."""
+    stop = plan.ranges[number].stop
     sources = [source for layer in state.layers for source in _sources(store, layer, start)]
     settled = heapq.merge(*sources, key=itemgetter(0))
     upcoming = next(settled, None)
-    inherited = chain.from_iterable(StoredList(store, plan.inherited).between(start, stop))
-    for items in StoredList(store, plan.items).between(start, stop):
-        block = RecordBlock(start, items)
-        start += len(items)
-        if plan.inherited:
-            block.seeds, marks, block.results = map(list, zip(*(next(inherited) for _ in items), strict=True))
-            block.marks[:] = marks
-        while upcoming and upcoming[0] < start:
-            index, mark, result = upcoming
-            block.marks[index - block.start], block.results[index - block.start] = mark, result
-            upcoming = next(settled, None)
-        if block.marks.count(PENDING) < len(items):
-            block.skip_settled()
-        yield block
+    with ExitStack() as stack:
+        inheritance = (
+            stack.enter_context(closing(_Inheritance(store, plan, start))) if plan.marks or plan.inherited else None
+        )
+        nested = stack.enter_context(nested_work(store, plan, number, start)) if plan.has_nested_loops else None
+        for items in StoredList(store, plan.items).between(start, stop):
+            block = RecordBlock(start, items)
+            start += len(items)
+            if inheritance:
+                inheritance.fill_in(block)
+            if nested:
+                nested.add_to(block.nested_work, block.start, start)
+            while upcoming and upcoming[0] < start:
+                index, mark, result = upcoming
+                block.marks[index - block.start], block.results[index - block.start] = mark, result
+                upcoming = next(settled, None)
+            if block.marks.count(PENDING) < len(items):
+                block.skip_settled()
+            yield block
+
+
+class _Inheritance:
+    """Reads a plan's marks and entries in step with its items."""
+
+    def __init__(self, store: Store, plan: LoopPlan, start: int) -> None:
+        self._store, self._plan = store, plan
+        self._marks = store.open(plan.marks) if plan.marks else None
+        skipped = sum(
+            len(self._read(min(MB, start - at)).translate(None, _WITHOUT_ENTRY)) for at in range(0, start, MB)
+        )
+        entries = StoredList(store, plan.inherited)
+        self._entries = chain.from_iterable(entries.between(skipped, len(entries)))
+
+    def fill_in(self, block: RecordBlock) -> None:
+        block.marks[:] = marks = self._read(len(block.items))
+        for position in (found.start() for found in _NOT_PLAIN.finditer(marks)):
+            if marks[position] == NO_KEY:
+                block.marks[position], block.rejected[position] = PENDING, NullKeyError("The record's key is null.")
+                continue
+            seed, block.marks[position], result, *change = next(self._entries)
+            if seed:
+                block.seeds[position] = seed
+            if change:
+                block.changes[position] = change[0]
+            if block.marks[position] != PENDING:
+                block.results[position] = result
+            elif result:
+                block.nested_work[position] = result
+
+    def close(self) -> None:
+        if self._marks:
+            self._marks.close()
+
+    def _read(self, count: int) -> bytes:
+        if self._plan.marks is None:
+            return bytes([KNOWN]) * count
+        with self._store.guard():
+            if self._marks is None or len(marks := self._marks.read(count)) < count:
+                raise self._store.missing(self._plan.marks)
+        return marks
 
 
 def _sources(store: Store, commits: list[Commit], start: int) -> Iterator[Iterator[_Settled]]:
@@ -63,10 +121,9 @@ def _settled(store: Store, commit: Commit) -> Iterator[_Settled]:
         raise store.missing(str(commit.marks))
     results = chain(StoredList(store, [commit.output]), repeat(None))  # There are none without `collect_results`.
     for index, mark in zip(range(commit.start, commit.stop), marks, strict=False):
-        if mark == SUCCEEDED:
-            yield index, mark, next(results)
-        elif mark == FILTERED:
-            yield index, mark, None
+        result = next(results) if mark in IN_OUTPUT else None
+        if mark in (SUCCEEDED, FILTERED):
+            yield index, mark, result
 
 
 def latest_variables(plan: LoopPlan, states: list[RangeState]) -> tuple[int, dict[str, Any]]:
@@ -75,44 +132,11 @@ def latest_variables(plan: LoopPlan, states: list[RangeState]) -> tuple[int, dic
     return max(reversed(turns), key=itemgetter(0), default=(0, plan.variables or {}))
 
 
-def check_results_were_kept(states: list[RangeState]) -> None:
+def were_results_kept(states: list[RangeState]) -> bool:
     commits = (commit for state in states for commit in state.all_commits())
-    if any(commit.counts.succeeded and not (commit.output and commit.output.count) for commit in commits):
-        raise BatchError("collect_results was false when some records succeeded, so it cannot be true in this run.")
+    return not any(commit.counts.succeeded and not (commit.output and commit.output.count) for commit in commits)
 
 
-def inherit(store: Store, earlier: list[LoopPlan], plan: LoopPlan) -> Iterator[tuple[str, int, Any]]:
-    """For each item of a new plan: the seed of its `record.key` and, to spare its effects, its mark and its result.
-
-    Items may have moved, so they are matched by content, and equal ones in order. That needs an index of them all,
-    which is kept on disk.
-    """
-    import sqlite3
-
-    with closing(sqlite3.connect("")) as known:
-        known.execute("create table known (seed text unique, content blob, mark integer, result blob)")
-        upsert = "insert into known values (?, ?, ?, ?) on conflict do update set mark = ?3, result = ?4 where ?3"
-        for old in earlier:
-            for bounds, state in zip(old.ranges, read_ranges(store, old), strict=True):
-                kept = state if old.has_effects else RangeState()
-                for block in blocks_from(store, old, kept, bounds.start, bounds.stop):
-                    seeds = block.seeds or [key_seed(old.folder, block.start + n) for n in range(len(block.items))]
-                    rows = zip(seeds, map(_content, block.items), block.marks, map(encode, block.results), strict=True)
-                    known.executemany(upsert, rows)
-        # Of equal items, those that are settled are matched first, so that none of them runs again.
-        known.execute("create index by_content on known (content, mark desc)")
-        take = (
-            "delete from known where rowid ="
-            " (select rowid from known where content = ? order by mark desc, rowid limit 1)"
-            " returning seed, mark, result"
-        )
-        for index, item in enumerate(StoredList(store, plan.items)):
-            if match := known.execute(take, (_content(item),)).fetchone():
-                seed, mark, result = match
-                yield (seed, mark, decode(result)) if plan.has_effects else (seed, PENDING, None)
-            else:
-                yield key_seed(plan.folder, index), PENDING, None
-
-
-def _content(item: Any) -> bytes:
-    return blake2b(msgspec.json.encode(item, order="sorted"), digest_size=16).digest()
+def check_results_were_kept(states: list[RangeState]) -> None:
+    if not were_results_kept(states):
+        raise BatchError(RESULTS_NOT_KEPT)

@@ -1,30 +1,82 @@
-"""Decides whether a run that has ended moves its watermark."""
+"""Which watermark a run starts with, and whether it moves it."""
 
 import logging
-from typing import Any
+from collections.abc import Iterable
 
-from airflow_batch.engine.run import Run
-from airflow_batch.engine.state.watermarks import read_watermark, write_watermark
-from airflow_batch.values import preview
+from airflow_batch.engine.recovery.scopes import check_same_inputs, inherits_unscoped, owner_of
+from airflow_batch.engine.run import Run, family_trees
+from airflow_batch.engine.state.watermarks import Watermark, save_watermark, watermark_key
+from airflow_batch.errors import BatchError
+from airflow_batch.expressions import Tree, references, search
+from airflow_batch.values import decode, encode, preview, to_text
 
 log = logging.getLogger(__name__)
 
 
-def move_watermark(run: Run, value: Any) -> None:
-    spec, pinned, name = run.pipeline.spec.watermark, run.manifest.watermark, run.pipeline.name
-    assert spec is not None
-    assert pinned is not None
+def reads_watermark(trees: Iterable[Tree | None]) -> bool:
+    paths = (path for tree in trees if tree is not None for path in references(tree))
+    return any(path[:2] in (("run",), ("run", "watermark")) for path in paths)
+
+
+def choose_watermark(run: Run) -> None:
+    """Notes in the manifest which of the pipeline's watermarks the run uses."""
+    manifest, tree = run.manifest, run.pipeline.watermark_scope
+    manifest.watermark_key, manifest.watermark_scope = watermark_key(manifest.pipeline), None
+    if tree is not None:
+        scope = manifest.watermark_scope = to_text(run.scope([tree]).evaluate(tree))
+        first, own = run.store.load(manifest.watermark_key, Watermark), watermark_key(manifest.pipeline, scope)
+        if first is None or run.store.get(own) is not None or not inherits_unscoped(run, first.owner, scope, tree):
+            manifest.watermark_key = own
+
+
+def key_of(run: Run) -> str:
+    return run.manifest.watermark_key or watermark_key(run.manifest.pipeline)
+
+
+def current_watermark(run: Run) -> Watermark:
+    assert run.pipeline.spec.watermark is not None
+    return run.store.load(key_of(run), Watermark) or Watermark(run.pipeline.spec.watermark.initial, "")
+
+
+def pin_watermark(run: Run) -> None:
+    """Notes its value in the manifest, unless it belongs to runs with another input."""
+    watermark = current_watermark(run)
+    if run.manifest.watermark_scope is None:
+        stages = map(family_trees, run.pipeline.stages.values())
+        trees = [tree for trees in stages if reads_watermark(trees) for tree in trees]
+        check_same_inputs(run, watermark.owner, trees, "the watermark", "watermark.scope")
+    run.manifest.watermark = Watermark(watermark.value, watermark.revision)
+
+
+def holds_watermark_back(run: Run) -> bool:
+    assert run.pipeline.spec.watermark is not None
     outcomes = filter(None, map(run.outcome, run.pipeline.stages))
+    has_failures = any(each.failed_records or each.inner_failures for each in outcomes)
+    return has_failures and not run.pipeline.spec.watermark.advance_on_failures
+
+
+def move_watermark(run: Run, value: object) -> str:
+    """Moves it to `value`, unless something speaks against that. Returns a sentence that says which."""
+    pinned, current, value = run.manifest.watermark, current_watermark(run), decode(encode(value))
+    assert pinned is not None
+    is_own = current.moved_by == run.manifest.run_id
     if value is None:
         reason = "its `next` is null"
     elif run.manifest.schedule.is_backfill:
         reason = "this is a backfill"
-    elif not spec.advance_on_failures and any(each.failed_records or each.inner_failures for each in outcomes):
+    elif holds_watermark_back(run):
         reason = "records have failed"
-    elif read_watermark(run.store, name, spec.initial).revision != pinned.revision:
-        reason = "it has been moved since this run started"
+    elif current.revision != pinned.revision and not (is_own and _is_later(value, current.value)):
+        reason = "this run has moved it already" if is_own else "it has been moved since this run started"
     else:
-        write_watermark(run.store, name, value)
-        log.info("The watermark moves from %s to %s.", preview(pinned.value), preview(value))
-        return
-    log.info("The watermark stays where it is, as %s.", reason)
+        owner = owner_of(run, run.manifest.watermark_scope)
+        save_watermark(run.store, key_of(run), Watermark(value, "", owner, run.manifest.run_id))
+        return f"The watermark moves from {preview(current.value)} to {preview(value)}."
+    return f"The watermark stays where it is, at {preview(current.value)}, as {reason}."
+
+
+def _is_later(value: object, than: object) -> bool:
+    try:
+        return search("@[0] > @[1]", [value, than]) is True
+    except BatchError:
+        return False

@@ -9,11 +9,13 @@ from functools import partial
 from typing import Any, TypeVar
 
 from airflow_batch.engine import steps
-from airflow_batch.engine.processes import run_on_workers
-from airflow_batch.engine.recovery.planner import is_due, stages_to_redrive
-from airflow_batch.engine.run import Run, begin_redrive, start_run
-from airflow_batch.engine.stages.base import Capacity, RangeResult, StageFailedError, runner_class
-from airflow_batch.engine.state.manifest import StoredRun
+from airflow_batch.engine.processes import CrashError, call_in_child, run_on_workers
+from airflow_batch.engine.recovery.planner import is_due, plan_redrive, stages_to_redrive
+from airflow_batch.engine.run import Run
+from airflow_batch.engine.stages.base import Capacity, RangeResult, StageFailedError, failing_as, runner_class
+from airflow_batch.engine.start import begin_redrive, claim_for, start_run
+from airflow_batch.engine.state.manifest import Schedule, StoredRun
+from airflow_batch.engine.state.outcomes import Outcome
 from airflow_batch.engine.state.plans import Plan
 from airflow_batch.errors import BatchError, NotReadyError
 from airflow_batch.pipeline import InvalidInputError, Pipeline, Stage, resolve_input
@@ -29,12 +31,20 @@ Watcher = Callable[[Run, Stage, Plan], AbstractContextManager[object]]
 
 
 def open_run(
-    store: Store, pipeline: Pipeline, run_id: str, given: dict[str, Any] | None, *, restart: bool = False
+    store: Store,
+    pipeline: Pipeline,
+    run_id: str,
+    given: dict[str, Any] | None,
+    *,
+    restart: bool = False,
+    schedule: Schedule | None = None,
 ) -> Run:
     """Starts the run, or takes up the one that has this id. A failed one is taken up as a redrive."""
     stored = None if restart else StoredRun.find(store, pipeline.name, run_id)
     if stored is None:
-        return Run.resume(start_run(store, pipeline.name, run_id, pipeline, given or {}), pipeline)
+        return Run.resume(
+            start_run(store, pipeline.name, run_id, pipeline, given or {}, schedule or Schedule()), pipeline
+        )
     run = Run.resume(stored, pipeline)
     if given is not None and resolve_input(run.pipeline, given) != run.input():
         raise InvalidInputError(
@@ -42,6 +52,7 @@ def open_run(
         )
     if (end := run.end()) and not end.succeeded:
         return redriven(stored, pipeline)
+    claim_for(run)
     if run.pipeline.digest != pipeline.digest:
         log.warning(
             "%s has been edited since run %r started. A redrive will use the edited file.", pipeline.path, run_id
@@ -49,10 +60,11 @@ def open_run(
     return run
 
 
-def redriven(stored: StoredRun, pipeline: Pipeline) -> Run:
-    again = stages_to_redrive(Run(stored.store, stored.manifest, pipeline))  # A refusal must leave the run as it was.
-    run = Run.resume(begin_redrive(stored, pipeline, stored.manifest.generation + 1), pipeline)
-    for stage_id in again | stages_to_redrive(run):
+def redriven(stored: StoredRun, pipeline: Pipeline, **of_airflow: Any) -> Run:
+    if refusal := plan_redrive(stored, pipeline.stages).refusal:  # A refusal must leave the run as it was.
+        raise BatchError(refusal)
+    run = Run.resume(begin_redrive(stored, pipeline, stored.manifest.generation + 1, **of_airflow), pipeline)
+    for stage_id in stages_to_redrive(run):
         run.begin(stage_id)
     return run
 
@@ -64,6 +76,8 @@ class LocalRunner:
     watcher: Watcher = lambda run, stage, plan: nullcontext()
     on_range: Callable[[Stage, RangeResult], None] = lambda stage, result: None
     """Called after each range, in the process that ran it."""
+    can_fork: bool = False
+    """Whether the user's code runs in child processes, so that the run outlives a record that kills its process."""
 
     def finish(self) -> Any:
         """Runs each stage that has not yet succeeded, and returns the run's result."""
@@ -91,8 +105,10 @@ class LocalRunner:
         first = next((stage for stage in ready if stage.component.compiles), ready[0])
         heavy = [stage for stage in ready if self._streams(stage)] if self.workers > 1 else []
         if len(heavy) < 2 or first not in heavy:
-            return {first.id: self._run(first)}
-        run_on_workers(lambda number: self._run(heavy[number]), len(heavy), min(len(heavy), self.workers), nullcontext)
+            return {first.id: self.run_stage(first)}
+        run_on_workers(
+            lambda number: self.run_stage(heavy[number]), len(heavy), min(len(heavy), self.workers), nullcontext
+        )
         outcomes = {stage.id: self.run.outcome(stage.id) for stage in heavy}
         return {name: each.error if each else f"Stage {name!r} failed." for name, each in outcomes.items()}
 
@@ -106,14 +122,28 @@ class LocalRunner:
         outcomes = filter(None, map(self.run.outcome, stage.needs))
         return any(packed.lists for outcome in outcomes for packed in outcome.report.values())
 
-    def _run(self, stage: Stage) -> str | None:
-        capacity = Capacity(ranges=self.workers, at_once=self.workers)
+    def run_stage(self, stage: Stage) -> str | None:
+        """Runs one stage whole, and returns its error, if it has one."""
+        capacity = Capacity(ranges=self.workers, at_once=self.workers, can_fork=self.can_fork)
         try:
             plan = self._patiently(stage, partial(steps.split, self.run, stage, capacity))
             broken = self._run_ranges(stage, plan, capacity) if plan.ranges else None
-            return self._patiently(stage, partial(steps.collect, self.run, stage, capacity, broken)).error
+            collect = partial(steps.collect, self.run, stage, capacity, broken)
+            return self._patiently(stage, partial(self._apart, stage, plan, collect)).error
         except BatchError as error:
             return str(error)
+
+    def _apart(self, stage: Stage, plan: Plan, collect: Callable[[], Outcome]) -> Outcome:
+        """Collects in a child process where that calls the user's code, which might otherwise end the whole run."""
+        if not (self.can_fork and stage.runs_user_code):
+            return collect()
+        try:
+            return call_in_child(collect)
+        except CrashError:
+            if plan.ranges:  # It ran a range that had been left, and now finds the record at fault.
+                return call_in_child(collect)
+            with failing_as(stage, self.run.begin(stage.id)):
+                raise
 
     def _run_ranges(self, stage: Stage, plan: Plan, capacity: Capacity) -> str | None:
         """Returns why a range broke off, if one did."""
@@ -123,7 +153,13 @@ class LocalRunner:
             self.on_range(stage, steps.run_range(self.run, stage, number, capacity))
 
         try:
-            run_on_workers(run_one, len(plan.ranges), at_once, partial(self.watcher, self.run, stage, plan))
+            run_on_workers(
+                run_one,
+                len(plan.ranges),
+                at_once,
+                partial(self.watcher, self.run, stage, plan),
+                isolated=self.can_fork and stage.runs_user_code,
+            )
         except StageFailedError as error:
             return str(error)
         return None

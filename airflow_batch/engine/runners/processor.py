@@ -8,23 +8,23 @@ from inspect import iscoroutine
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
-from airflow_batch.components.base import parse_config
 from airflow_batch.components.builtin.foreach import FAILURE_LIMITS, ForEach
 from airflow_batch.components.builtin.python import InMemoryPython
+from airflow_batch.engine.calls.outages import OutagePolicy
 from airflow_batch.engine.calls.runtime import Runtime
 from airflow_batch.engine.error_groups import grouped, merged
 from airflow_batch.engine.loop.blocks import RecordBlock
 from airflow_batch.engine.loop.body import Body
-from airflow_batch.engine.loop.driver import drive_loop
+from airflow_batch.engine.loop.driver import Feed, drive_loop
 from airflow_batch.engine.loop.limits import FailureLimit, LoopFailedError
-from airflow_batch.engine.loop.nested import compile_loop, numbered
+from airflow_batch.engine.loop.nested import compile_loop, with_checked_keys
+from airflow_batch.engine.loop.ordering import KeyOrder
 from airflow_batch.engine.loop.record_loop import RecordLoop
 from airflow_batch.engine.scope import Scope
-from airflow_batch.errors import BatchError
+from airflow_batch.errors import BatchError, OutageError
 from airflow_batch.pipeline import Stage, build_pipeline
 from airflow_batch.pipeline.shorthand import loop_document
 from airflow_batch.stats import FAILED, FILTERED, PENDING, SUCCEEDED, Counts
-from airflow_batch.values import blocks_of
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
@@ -127,21 +127,42 @@ class _Batch:
 
     def run(self, event_loop: "AbstractEventLoop | None") -> BatchResult:
         started, total = time.monotonic(), len(self.records)
-        config = parse_config(ForEach, Scope().evaluate(self.stage.argument))
-        limit = FailureLimit.of(config, total)
-        runtime = Runtime(Path.cwd(), event_loop=event_loop)
+        config = ForEach.parse(Scope().evaluate(self.stage.argument))
+        if config.remember:
+            raise BatchError("BatchProcessor stores nothing, so it cannot remember. Use a pipeline file for that.")
+        limit, sink = FailureLimit.of(config, total), _Outcomes(self.records)
+        outages = OutagePolicy(
+            config.outage_timeout,
+            lambda: SUCCEEDED in sink.whole.marks or any(SUCCEEDED in block.marks for block in list(loop.window)),
+        )
+        runtime = Runtime(Path.cwd(), event_loop=event_loop, outages=outages)
         body = Body(self.stage, Scope(), runtime, config.max_parallel if config.parallel else 1)
-        sink = _Outcomes(self.records)
-        self._loop = RecordLoop(compile_loop(body), sink, allowed_failures=limit.allowed, variables={}, key_prefix="")
-        with runtime.lifecycle.opened():
-            drive_loop(self._loop, numbered(blocks_of(self.records)), total, config.block_size, lambda: None)
+        ordered_by = config.formula("ordered_by")
+        loop = self._loop = RecordLoop(
+            compile_loop(body),
+            sink,
+            stop=total,
+            allowed_failures=limit.allowed,
+            variables={},
+            key_prefix="",
+            order=KeyOrder(ordered_by) if ordered_by else None,
+        )
+        feed, outage = Feed(with_checked_keys(self.records, config.formula("key"))), None
+        try:
+            with runtime.lifecycle.opened():
+                drive_loop(loop, feed, config.block_size)
+        except OutageError as error:
+            outage = error
+        for block in loop.window:  # These hold the outcomes that follow an unprocessed record.
+            sink.take(block, block.taken, len(block.marks))
         result = BatchResult(sink.whole, sink.errors, time.monotonic() - started)
         if result.successes and iscoroutine(result.successes[0]):
             raise BatchError("The handler returned a coroutine, which nothing awaits. Define it with `async def`.")
-        if error_for := limit.error_for("batch", Counts.of(sink.whole.marks), total, merged(grouped(result.failures))):
-            error = BatchFailedError(str(error_for))
-            error.result = result
-            raise error from sink.errors[min(sink.errors)]
+        groups = merged(grouped(result.failures))
+        if reason := outage or limit.error_for("batch", Counts.of(sink.whole.marks), total, groups):
+            failure = BatchFailedError(str(reason))
+            failure.result = result
+            raise failure from outage or sink.errors[min(sink.errors)]
         return result
 
     def cancel(self) -> None:
@@ -161,3 +182,6 @@ class _Outcomes:
 
     def saw(self, stage_id: str, error: Exception, block: RecordBlock, position: int) -> None:
         self.errors.setdefault(block.start + position, error)
+
+    def commit(self, window: list[RecordBlock], variables: dict[str, Any]) -> None:
+        """Nothing is stored."""

@@ -31,6 +31,8 @@ class Capacity:
     most_ranges: int = 1024
     shows_items: bool = False
     """Tasks are what people look at, so a few items are worth a task each."""
+    can_fork: bool = False
+    """Whether a range may run in a child process, which is how a record that kills its process is found."""
 
 
 @dataclass(frozen=True)
@@ -125,7 +127,7 @@ def naming(stage: Stage) -> Iterator[None]:
     """Raises an error again as the stage's, unless it is the machine's fault or a request to wait."""
     try:
         yield
-    except (NotReadyError, *TASK_ERRORS):
+    except (NotReadyError, StageFailedError, *TASK_ERRORS):
         raise
     except Exception as error:
         raise StageFailedError(f"Stage {stage.id!r} failed: {explain(error)}") from error

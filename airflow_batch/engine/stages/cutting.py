@@ -13,6 +13,8 @@ BYTES_WORTH_A_TASK = 2 * MB
 def items_per_range(stage: Stage, config: ForEach, total: int, size: int, capacity: Capacity, has_hooks: bool) -> int:
     """For `total` items that take `size` bytes."""
     at_least = _ceiling(total, capacity.most_ranges)
+    if config.ordered_by is not None:
+        return max(total, 1)
     if config.items_per_task != "auto":
         return max(config.items_per_task, at_least)
 

@@ -1,43 +1,63 @@
 """Runs one range of a foreach, from its last checkpoint to its end."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Generator
+from contextlib import closing, suppress
 from functools import partial
 from typing import Any
 
 from airflow_batch.components.builtin.foreach import ForEach
 from airflow_batch.engine.calls.lists import ListFactory
+from airflow_batch.engine.calls.outages import OutagePolicy
 from airflow_batch.engine.calls.pacing import Share
 from airflow_batch.engine.calls.runtime import Runtime
 from airflow_batch.engine.error_groups import grouped, merged
+from airflow_batch.engine.loop import record_loop
 from airflow_batch.engine.loop.blocks import RecordBlock
-from airflow_batch.engine.loop.body import Body
-from airflow_batch.engine.loop.driver import drive_loop
+from airflow_batch.engine.loop.body import Body, BodyOptions
+from airflow_batch.engine.loop.driver import Feed, drive_loop
+from airflow_batch.engine.loop.keys import NullKeyError, key_of
 from airflow_batch.engine.loop.limits import FailureLimit
 from airflow_batch.engine.loop.nested import compile_loop
+from airflow_batch.engine.loop.ordering import KeyOrder
 from airflow_batch.engine.loop.record_loop import RecordLoop
-from airflow_batch.engine.messages import ErrorLog
+from airflow_batch.engine.messages import shown
 from airflow_batch.engine.pushdown import pushdowns_for
+from airflow_batch.engine.recovery.crashes import Supervision
 from airflow_batch.engine.recovery.history import blocks_from, check_results_were_kept, latest_variables
-from airflow_batch.engine.run import Run, trees_of
+from airflow_batch.engine.recovery.planner import failures_are_final
+from airflow_batch.engine.run import Run, body_trees
 from airflow_batch.engine.stages.base import Capacity, RangeResult
+from airflow_batch.engine.stages.range_writer import RangeWriter
 from airflow_batch.engine.state.checkpoints import Checkpointer
 from airflow_batch.engine.state.failure_counts import FailureCounts
 from airflow_batch.engine.state.journal import Journal, RangeState, intact, read_range, read_ranges
+from airflow_batch.engine.state.nested_log import NestedLogWriter
 from airflow_batch.engine.state.plans import LoopPlan
-from airflow_batch.engine.state.progress import Progress, reporting
+from airflow_batch.engine.state.progress import Progress, read_progress, reporting
 from airflow_batch.errors import StoreError
 from airflow_batch.lists.stored import StoredList
 from airflow_batch.lists.writing import NO_PUSHDOWNS, ListWriter
 from airflow_batch.pipeline import Stage
-from airflow_batch.stats import FILTERED, PENDING, SUCCEEDED, UNPROCESSED, Counts
-from airflow_batch.values import preview
+from airflow_batch.stats import PENDING, UNPROCESSED, Counts
 
 log = logging.getLogger(__name__)
 
 
 class LoopRange:
+    """One try at a range. It sets up the parts, between which control then flows one way:
+
+        history ─ blocks ─► driver ─ batches ─► RecordLoop ─ outcomes ─► RangeWriter ─ commits ─► Journal
+
+    These invariants hold:
+
+    - The commits of a generation are consecutive from the start of the range, and a try goes on after the last one.
+    - A new generation with failures to run again starts at the beginning. It copies what earlier generations have
+      settled, so its commits alone are the range's outcome.
+    - A success that any commit holds, in order or ahead of it, is never run again.
+    - A range of a sequential loop begins only once the one before it is done. So does the range of removals.
+    """
+
     def __init__(
         self, run: Run, stage: Stage, config: ForEach, plan: LoopPlan, number: int, capacity: Capacity
     ) -> None:
@@ -45,30 +65,29 @@ class LoopRange:
         self._store, self._bounds = run.store, plan.ranges[number]
         self._limit = FailureLimit.of(config, plan.count)
         self._failure_counts = FailureCounts(run.store, plan, number)
-        at_once = min(len(plan.ranges), config.max_parallel, capacity.at_once) if config.parallel else 1
-        self._share = Share(number, len(plan.ranges), at_once)
-        self._errors = ErrorLog()
-        self._kept = Counts()
-        self._is_writing = False
-        self._inner_failures = 0
+        self._removes = plan.is_removal(number)
+        tasks = 1 if self._removes else len(plan.ranges) - bool(plan.removed)
+        at_once = min(tasks, config.max_parallel, capacity.at_once) if config.parallel else 1
+        self._share = Share(number, tasks, at_once)
 
-    def run(self) -> RangeResult:
+    def run(self, supervision: Supervision | None = None) -> RangeResult:
         state = self._state_to_adopt()
-        before = state.counts
+        before, kept = state.counts, Counts()
         if not state.is_done and self._may_begin(state):
             journal = Journal.begin(self._store, self._plan, self._number, state, durable=self._stage.has_effects)
             try:
-                self._run_records(journal)
+                kept = self._run_records(journal, supervision)
             finally:
                 with suppress(StoreError):
                     self._store.delete(f"{journal.data_folder}/scratch")
-        counts, fresh = state.counts, state.counts - before - self._kept
-        if self._kept.done:
-            log.info("Loop %r keeps %s records that it had done before.", self._stage.id, f"{self._kept.done:,}")
+        counts = state.counts
+        if done_before := kept.done - kept.skipped:
+            log.info("Loop %r keeps %s records that it had done before.", self._stage.id, f"{done_before:,}")
         error = None
         if counts.failed:
             so_far = Counts(failed=counts.failed + self._failed_elsewhere())
             error = self._limit.error_for(self._stage.id, so_far, self._plan.count, state.errors)
+        fresh = counts - before - kept + Counts(skipped=kept.skipped)
         return RangeResult(counts, fresh, error, stopped=not state.is_done)
 
     def _state_to_adopt(self) -> RangeState:
@@ -77,8 +96,8 @@ class LoopRange:
             check_results_were_kept([state])
         if state.commits and state.commits[-1].has_gaps:
             state.commits.pop()
-        if state.generation < generation and state.counts.failed:
-            if not failures_are_final(self._run, self._stage):
+        if state.is_redriven_in(generation):
+            if not (self._stage.sets_variables and failures_are_final(self._run, self._stage.id)):
                 return RangeState(generation, [], state.layers)
             log.warning("Loop %r sets variables, so its failed records cannot run again out of order.", self._stage.id)
         if state.is_done and state.generation < generation:
@@ -86,20 +105,25 @@ class LoopRange:
         return RangeState(max(generation, state.generation), state.commits, state.earlier)
 
     def _may_begin(self, state: RangeState) -> bool:
-        in_turn = self._config.parallel or self._number == 0 or self._predecessor().is_done
-        return in_turn and self._failed_elsewhere() + state.counts.failed <= self._limit.allowed
+        generation = self._run.manifest.generation
+        if self._removes and self._config.parallel:
+            others = read_ranges(self._store, self._plan)[:-1]
+            in_turn = all(each.is_done and not each.is_redriven_in(generation) for each in others)
+        else:
+            in_turn = self._config.parallel or self._number == 0 or self._predecessor().is_done
+        return in_turn and state.counts.failed <= self._allowed_failures()
 
     def _predecessor(self) -> RangeState:
         return read_range(self._store, self._plan, self._number - 1)
 
+    def _allowed_failures(self) -> float:
+        return self._limit.allowed - self._failed_elsewhere()
+
     def _failed_elsewhere(self) -> int:
-        if self._share.tasks == 1 or self._limit.allowed >= self._plan.count:
+        if len(self._plan.ranges) == 1 or self._limit.allowed >= self._plan.count:
             return 0
-        return (
-            self._failure_counts.beside(self._run.manifest.generation)
-            if self._config.parallel
-            else self._failure_counts.before
-        )
+        counts = self._failure_counts
+        return counts.beside(self._run.manifest.generation) if self._config.parallel else counts.before
 
     def _carried_variables(self, state: RangeState) -> tuple[int, dict[str, Any]]:
         if not self._stage.sets_variables:
@@ -108,104 +132,103 @@ class LoopRange:
             return latest_variables(self._plan, read_ranges(self._store, self._plan))
         return latest_variables(self._plan, [state if state.commits or not self._number else self._predecessor()])
 
-    def _run_records(self, journal: Journal) -> None:
-        run, stage, config, plan = self._run, self._stage, self._config, self._plan
-        new_list = partial(ListWriter, self._store, f"{journal.data_folder}/scratch")
-        runtime = self._runtime = Runtime(run.pipeline.folder, ListFactory(new_list), self._share)
-        trees = [tree for member in stage.family() if member is not stage for tree in trees_of(member)]
-        scope = run.scope(trees)
-        runtime.lists.has_long_lists = scope.has_long_lists
-        body = Body(stage, scope, runtime, self._share.of(config.max_parallel) if config.parallel else 1)
-        self._turn, variables = self._carried_variables(journal.state)
-        loop = self._loop = RecordLoop(
-            compile_loop(body),
-            self,
-            allowed_failures=self._limit.allowed - self._failed_elsewhere(),
-            variables=config.variables | variables,
-            key_prefix=plan.folder,
+    def _run_records(self, journal: Journal, supervision: Supervision | None) -> Counts:
+        """Returns the counts of the records that were taken over without being run."""
+        run, stage, config, plan, state = self._run, self._stage, self._config, self._plan, journal.state
+        scope = run.scope(body_trees(stage))
+        lists = ListFactory(partial(ListWriter, self._store, f"{journal.data_folder}/scratch"))
+        lists.has_long_lists = scope.has_long_lists
+        outages = OutagePolicy(config.outage_timeout, lambda: self._has_succeeded(loop, writer))
+        runtime = Runtime(run.pipeline.folder, lists, self._share, outages=outages)
+        nested_log = NestedLogWriter(self._store, plan, self._number, durable=journal.durable)
+        options = BodyOptions(
+            keeps_results=config.collect_results,
+            is_supervised=supervision is not None,
+            nested_log=nested_log,
+            seeds_by_index=run.manifest.format == 1,
+            columns=None if self._removes else plan.columns,
         )
-        loop.failed = journal.state.counts.failed
+        body = Body(stage, scope, runtime, self._share.of(config.max_parallel) if config.parallel else 1, options)
+        if not (runtime.lifecycle.pauses or runtime.lifecycle.buffers_to_the_end):
+            nested_log.interval = record_loop.CHECKPOINT_SECONDS
+
+        turn, variables = self._carried_variables(state)
         pushdowns = (
             pushdowns_for(run, stage, StoredList(self._store, plan.items).size)
             if config.collect_results
             else NO_PUSHDOWNS
         )
-        self._out = Checkpointer(journal, self._failure_counts, pushdowns, self._bounds.start)
-        blocks = blocks_from(self._store, plan, journal.state, self._out.position, self._bounds.stop)
-        try:
-            with reporting(self._store, plan, self._number, self._progress), runtime.lifecycle.opened():
-                drive_loop(loop, blocks, self._bounds.stop, config.block_size, self._commit, self._can_commit)
-                if loop.stopped and (journal.state.earlier or plan.inherited):
-                    self._carry_over()
-        finally:
-            self._out.discard()
-
-    def take(self, block: RecordBlock, first: int, last: int) -> None:
-        self._is_writing = True
-        marks = block.marks[first:last]
-        if self._config.collect_results:
-            self._out.output.add(block.successes(first, last))
-        self._out.add(len(marks), Counts.of(marks), block.failures(first, last), marks)
-        if block.settled:
-            self._kept += Counts.of(block.settled[first:last])
-        self._is_writing = False
-
-    def saw(self, stage_id: str, error: Exception, block: RecordBlock, position: int) -> None:
-        self._errors.add(stage_id, error, block.start + position, block.items[position])
-
-    def _can_commit(self) -> bool:
-        return not self._is_writing
-
-    def _commit(self) -> None:
-        loop, out = self._loop, self._out
-        loop.hand_on()
-        self._is_writing = True
-        ahead = out.new_writer()
-        finished = list(self._finished_ahead()) if self._stage.has_effects else []
-        ahead.add(finished)
-        inner_failures = self._runtime.inner_failures
-        out.commit(
-            ahead=ahead.finish() if finished else None,
-            ahead_stop=finished[-1][0] + 1 if finished else 0,
-            variables=loop.named_variables() if self._stage.sets_variables else None,
-            turn=self._turn + 1 if self._stage.sets_variables else 0,
-            inner_failures=inner_failures - self._inner_failures,
-            ends_range=out.counts.done == self._bounds.stop - self._bounds.start,
+        writer = RangeWriter(
+            stage,
+            Checkpointer(journal, self._failure_counts, pushdowns, self._bounds.start),
+            nested_log,
+            size=self._bounds.stop - self._bounds.start,
+            collects_results=config.collect_results,
+            turn=turn,
+            allowed_failures=self._allowed_failures,
         )
-        self._inner_failures, self._is_writing = inner_failures, False
-        loop.allow(self._limit.allowed - self._failed_elsewhere())
+        ordered_by = config.formula("ordered_by")
+        failures = StoredList(self._store, (commit.failures for commit in state.commits))
+        loop = RecordLoop(
+            compile_loop(body),
+            writer,
+            stop=self._bounds.stop,
+            allowed_failures=self._allowed_failures(),
+            variables=config.variables | variables,
+            key_prefix=plan.folder,
+            order=KeyOrder(ordered_by, failures) if ordered_by else None,
+            in_flight=supervision,
+        )
+        loop.failed = state.counts.failed
+        try:
+            with (
+                closing(self._blocks(state, writer.out.position)) as blocks,
+                reporting(self._store, plan, self._number, partial(self._progress, loop, writer)),
+                runtime.lifecycle.opened(),
+            ):
+                checked = supervision.rejecting_culprits(blocks) if supervision else blocks
+                feed = Feed(checked, supervision.cuts if supervision else (), measured=loop)
+                drive_loop(loop, feed, config.block_size, lambda: not writer.is_writing)
+                if loop.stopped and (state.earlier or plan.marks or plan.inherited):
+                    self._carry_over(state, writer, loop.named_variables())
+        finally:
+            writer.discard()
+        return writer.kept
 
-    def _finished_ahead(self) -> Iterator[tuple[int, int, Any]]:
-        for block in list(self._loop.window):
-            saved, block.saved = block.saved or bytes(len(block.marks)), bytes(block.marks)
-            if saved != block.saved:
-                for position in range(block.taken, len(saved)):
-                    if (mark := block.saved[position]) in (SUCCEEDED, FILTERED) and not saved[position]:
-                        result = block.results[position] if self._config.collect_results else None
-                        yield block.start + position, mark, result
+    def _blocks(self, state: RangeState, start: int) -> Generator[RecordBlock, None, None]:
+        formula = self._config.formula("key")
+        for block in blocks_from(self._store, self._plan, self._number, state, start):
+            for position in block.rejected if formula else ():
+                try:
+                    key_of(block.items[position], formula)  # type: ignore[arg-type]
+                except NullKeyError as error:  # The plan says only that it has no key, and this says why.
+                    block.rejected[position] = error
+            yield block
 
-    def _carry_over(self) -> None:
-        """A redrive that stops early still reports the successes that lie beyond."""
-        state = self._out.journal.state
-        for block in blocks_from(self._store, self._plan, state, self._out.position, self._bounds.stop):
+    def _carry_over(self, state: RangeState, writer: RangeWriter, variables: dict[str, Any]) -> None:
+        """A loop that stops early still reports what had been settled beyond that place."""
+        for block in self._blocks(state, writer.out.position):
             block.marks = block.marks.replace(bytes([PENDING]), bytes([UNPROCESSED]))
-            self.take(block, 0, len(block.marks))
-        self._loop.window.clear()
-        self._commit()
+            writer.take(block, 0, len(block.marks))
+        writer.commit([], variables)
 
-    def _progress(self) -> Progress:
-        counts, errors = self._out.counts, self._out.errors
-        index, item = None, None
-        for block in list(self._loop.window):
-            counts += Counts.of(block.marks[block.taken :])
-            errors = merged([*errors, *grouped(block.failures(block.taken, len(block.marks)))])
-            if index is None and (position := block.marks.find(PENDING)) >= 0:
-                index, item = block.start + position, preview(block.items[position])
-        fraction = min(counts.done / (self._bounds.stop - self._bounds.start), 1)
-        return Progress(counts, errors, fraction, index, item, kept=self._kept.done)
+    def _has_succeeded(self, loop: RecordLoop, writer: RangeWriter) -> bool:
+        """Whether any record of the loop has succeeded in this run, so that its services have answered."""
+        if self._progress(loop, writer).counts.succeeded:
+            return True
+        return any(each.counts.succeeded for each in read_progress(self._store, self._plan).values()) or any(
+            commit.counts.succeeded for commit in writer.out.journal.state.all_commits()
+        )
 
-
-def failures_are_final(run: Run, stage: Stage) -> bool:
-    """Failures that a loop tolerated cannot run after the records that followed them have changed its variables."""
-    outcome = run.last_outcome(stage.id) if stage.sets_variables else None
-    return bool(outcome and outcome.failed_records and not outcome.error)
+    def _progress(self, loop: RecordLoop, writer: RangeWriter) -> Progress:
+        progress = Progress(writer.out.counts, writer.out.errors, 0.0, kept=writer.kept.done)
+        for block in list(loop.window):
+            progress.counts += Counts.of(block.marks[block.taken :])
+            progress.errors = merged([*progress.errors, *grouped(block.failures(block.taken, len(block.marks)))])
+            if progress.current_index is None and (position := block.marks.find(PENDING)) >= 0:
+                progress.current_index, progress.current_item = block.start + position, shown(block.items[position])
+                if place := block.stages[position]:
+                    progress.current_stage = self._stage.loop_stages[place - 1].id
+        progress.fraction = min(progress.counts.done / (self._bounds.stop - self._bounds.start), 1)
+        progress.pause = next(filter(None, (breaker.pause for breaker in loop.compiled.body.runtime.breakers)), None)
+        return progress

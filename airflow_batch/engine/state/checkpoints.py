@@ -8,7 +8,7 @@ from airflow_batch.engine.error_groups import ErrorGroup, grouped, merged
 from airflow_batch.engine.state.failure_counts import FailureCounts
 from airflow_batch.engine.state.journal import Commit, Journal
 from airflow_batch.lists.writing import NO_PUSHDOWNS, Pushdowns, SegmentWriter
-from airflow_batch.stats import Counts
+from airflow_batch.stats import PARTIAL, SUCCEEDED, Counts
 
 
 class Checkpointer:
@@ -25,6 +25,10 @@ class Checkpointer:
         self.counts, self.errors = state.counts, state.errors
         self._begin()
         self._publish_failure_count()
+
+    @property
+    def has_new_failures(self) -> bool:
+        return self._counts.failed > 0
 
     def new_writer(self, pushdowns: Pushdowns = NO_PUSHDOWNS) -> SegmentWriter:
         return SegmentWriter(self.journal.store, self.journal.data_folder, pushdowns, durable=self.journal.durable)
@@ -43,13 +47,18 @@ class Checkpointer:
     def commit(self, **particulars: Any) -> None:
         commit = Commit(self._start, self.position, self._counts, time.time(), errors=self._errors, **particulars)
         commit.output, commit.failures = self.output.finish(), self._failures.finish()
-        if self._marks and self._counts.succeeded < len(self._marks):
-            commit.marks = f"{self.journal.data_folder}/{os.urandom(8).hex()}.marks"
-            self.journal.store.put(commit.marks, bytes(self._marks), durable=self.journal.durable)
+        if self._marks.count(SUCCEEDED) < len(self._marks):
+            commit.marks, commit.partial = self.put(self._marks, "marks"), self._marks.count(PARTIAL)
         self.journal.check_is_latest()
         self._publish_failure_count()  # First, as no further try would mend it after the range's last commit.
         self.journal.append(commit)
         self._begin()
+
+    def put(self, data: bytearray, suffix: str) -> str:
+        """Stores a file for the coming commit, and returns its key."""
+        key = f"{self.journal.data_folder}/{os.urandom(8).hex()}.{suffix}"
+        self.journal.store.put(key, bytes(data), durable=self.journal.durable)
+        return key
 
     def discard(self) -> None:
         self.output.discard()

@@ -60,6 +60,14 @@ class StageCommits:
         return sum(commit.inner_failures for state in self.ranges for commit in state.all_commits())
 
     @property
+    def nested_failures(self) -> StoredList:
+        return StoredList(self.store, (commit.nested for state in self.ranges for commit in state.commits))
+
+    @property
+    def nested_errors(self) -> list[ErrorGroup]:
+        return merged(group for state in self.ranges for commit in state.commits for group in commit.nested_errors)
+
+    @property
     def elapsed(self) -> float:
         return max((state.commits[-1].at - self.plan.created for state in self.ranges if state.commits), default=0.0)
 

@@ -42,6 +42,16 @@ class Commit(Struct, omit_defaults=True):
     turn: int = 0
     """Orders `variables` in time, as a redrive goes back to earlier ranges."""
     inner_failures: int = 0
+    """Tolerated failures within its records that no redrive can run again, such as a nested reader's."""
+    partial: int = 0
+    """How many of its successes are `PARTIAL`."""
+    nested: Segment | None = None
+    """The failures within its records. Each has the outer record's `index`, and also `loop` and `inner` indexes."""
+    nested_errors: list[ErrorGroup] = []
+    reached: str | None = None
+    """If records were filtered: the key of a file with a byte for each, the place of its last stage, from 1."""
+    locations: list[tuple[str, str, str, str]] = []
+    """The stage, type and message of errors that the user's code has raised, each with its file and line."""
     bookmark: tuple[int, int] | None = None
     """A reader's next piece and chunk."""
     piece_ends: dict[int, Counts] = {}
@@ -57,10 +67,9 @@ class Commit(Struct, omit_defaults=True):
         return self.counts.done < self.stop - self.start
 
     def files(self) -> Iterator[tuple[str, int]]:
-        for segment in filter(None, (self.output, self.failures, self.ahead)):
+        for segment in filter(None, (self.output, self.failures, self.ahead, self.nested)):
             yield from ((each.key, each.size) for each in segment.files())
-        if self.marks:
-            yield self.marks, self.stop - self.start
+        yield from ((key, self.stop - self.start) for key in (self.marks, self.reached) if key)
 
 
 class RangeState(Struct, omit_defaults=True):
@@ -79,6 +88,14 @@ class RangeState(Struct, omit_defaults=True):
         return merged(group for commit in self.commits for group in commit.errors)
 
     @property
+    def partial(self) -> int:
+        return sum(commit.partial for commit in self.commits)
+
+    def is_redriven_in(self, generation: int) -> bool:
+        """Whether it has failures from before this generation, which are to run again."""
+        return self.generation < generation and bool(self.counts.failed or self.partial)
+
+    @property
     def is_done(self) -> bool:
         return bool(self.commits) and self.commits[-1].ends_range
 
@@ -92,6 +109,10 @@ class RangeState(Struct, omit_defaults=True):
 
 def _range_folder(plan: Plan, number: int) -> str:
     return f"{plan.folder}/ranges/{number}"
+
+
+def has_been_tried(store: Store, plan: Plan, number: int) -> bool:
+    return bool(store.names(_range_folder(plan, number)))
 
 
 def read_range(store: Store, plan: Plan, number: int) -> RangeState:

@@ -28,6 +28,20 @@ class SealedInput(Struct):
     """Their values, encrypted. None where there was no key."""
 
 
+class DagRunKey(Struct, frozen=True):
+    """Tells an Airflow run from a deleted one that had the same id."""
+
+    run_after: str | None
+    start_date: str | None
+    """A clear resets it."""
+    clear_number: int
+
+    def continues(self, earlier: "DagRunKey") -> bool:
+        if self.clear_number == earlier.clear_number:
+            return self == earlier
+        return self.clear_number > earlier.clear_number and self.run_after == earlier.run_after
+
+
 class Manifest(Struct):
     pipeline: str
     run_id: str
@@ -44,6 +58,14 @@ class Manifest(Struct):
     stages: dict[str, str] = {}
     """The component of each stage outside a loop, in the order in which they run."""
     loops_with_effects: list[str] = []
+    format: int = 1
+    """The store's format when the run started. It keeps that format's fingerprints and record keys."""
+    input_digests: dict[str, str] = {}
+    watermark_key: str | None = None
+    watermark_scope: str | None = None
+    dag_run: DagRunKey | None = None
+    """None for a run of the command line, and in format 1."""
+    was_restarted: bool = False
     variables: dict[str, str | None] = {}
     """The Airflow Variables that the pipeline reads, save for the sensitive ones."""
     secret_input: SealedInput | None = None
@@ -54,10 +76,16 @@ class End(Struct):
     generation: int
     at: float
     succeeded: bool
+    watermark: str | None = None
+    """For people: how the watermark moved, or why it stayed."""
 
 
 def runs_folder(pipeline: str) -> str:
     return f"runs/{key_part(pipeline)}"
+
+
+def run_home(pipeline: str, run_id: str) -> str:
+    return f"{runs_folder(pipeline)}/{key_part(run_id)}"
 
 
 @dataclass(frozen=True)
@@ -69,7 +97,7 @@ class StoredRun:
 
     @classmethod
     def find(cls, store: Store, pipeline: str, run_id: str) -> "StoredRun | None":
-        return cls.at(store, f"{runs_folder(pipeline)}/{key_part(run_id)}")
+        return cls.at(store, run_home(pipeline, run_id))
 
     @classmethod
     def at(cls, store: Store, home: str) -> "StoredRun | None":
@@ -78,7 +106,7 @@ class StoredRun:
 
     @property
     def home(self) -> str:
-        return f"{runs_folder(self.manifest.pipeline)}/{key_part(self.manifest.run_id)}"
+        return run_home(self.manifest.pipeline, self.manifest.run_id)
 
     @property
     def folder(self) -> str:
@@ -109,9 +137,10 @@ class StoredRun:
         end = self.store.load(f"{self.home}/end.json", End)
         return end if end and (end.nonce, end.generation) == (self.manifest.nonce, self.manifest.generation) else None
 
-    def mark_ended(self, *, succeeded: bool) -> None:
+    def mark_ended(self, *, succeeded: bool, watermark: str | None = None) -> None:
         self.store.save(
-            f"{self.home}/end.json", End(self.manifest.nonce, self.manifest.generation, time.time(), succeeded)
+            f"{self.home}/end.json",
+            End(self.manifest.nonce, self.manifest.generation, time.time(), succeeded, watermark),
         )
 
     def mark_running(self) -> None:

@@ -21,6 +21,10 @@ class Outcome(Struct, omit_defaults=True):
     failed_records: int = 0
     errors: list[ErrorGroup] = []
     inner_failures: int = 0
+    """The failures that nested loops and readers have tolerated."""
+    partial_records: int = 0
+    """The records that have succeeded with failures in a nested loop, which a redrive runs again."""
+    nested_errors: list[ErrorGroup] = []
     ended: float = 0
 
     def member(self, name: str, store: Store) -> Any:

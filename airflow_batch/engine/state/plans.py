@@ -1,13 +1,15 @@
 """How a stage's records are cut into ranges. Each kind of ranged stage extends `Plan` with what it alone needs."""
 
 from collections.abc import Iterator
+from itertools import accumulate
 from typing import Any, TypeVar, overload
 
 import msgspec
 from msgspec import Struct, field
 
+from airflow_batch.columns import Column
 from airflow_batch.engine.state.tries import next_name
-from airflow_batch.lists.stored import Segment
+from airflow_batch.lists.stored import Segment, StoredList
 from airflow_batch.store import Store
 
 
@@ -35,21 +37,50 @@ class Plan(Struct, omit_defaults=True):
 
 
 class LoopPlan(Plan, omit_defaults=True):
-    items: list[Segment] = []
+    items: list[Segment] = field(default_factory=list)
+    columns: dict[str, Column] | None = None
+    items_fingerprint: str = ""
+    """Stands for all that the items were computed from."""
     items_were_given: bool = False
     """Whether a hand-written DAG gave the items, so that they cannot be worked out again."""
     has_effects: bool = False
     """Only a loop with effects keeps its successes through an edit."""
-    inherited: list[Segment] = []
-    """For each item, what became of the same item under earlier plans (see `recovery.history`)."""
+    body_fingerprint: str = ""
+    """Stands for all that a record's result depends on, besides its item."""
+    stage_ids: list[str] = field(default_factory=list)
+    has_nested_loops: bool = False
+    key: str | None = None
+    """The loop's `key`, as written."""
+    keys: str | None = None
+    """The key of a Parquet file with the digests of each item's key and content."""
+    marks: str | None = None
+    """The key of a file with a byte for each item, which says what earlier work has settled (see `history`)."""
+    inherited: list[Segment] = field(default_factory=list)
+    """An entry for each item whose byte in `marks` says so. In format 1, there is one for every item."""
+    removed: int = 0
+    """How many of the items, at their end, are remembered ones that have vanished."""
+    dropped: int = 0
+    """How many failed or unprocessed records of the plan before are no longer among the items."""
+    ledger: str | None = None
+    """The folder of the ledger through which the loop shares its successes with other runs."""
     variables: dict[str, Any] | None = None
     """The variables as the inherited successes left them."""
     inner_failures: int = 0
-    """The failures of nested loops that the inherited successes may have tolerated."""
+    """The failures within the inherited successes that no redrive can run again."""
 
     @property
     def count(self) -> int:
         return sum(segment.count for segment in self.items)
+
+    def own_items(self, store: Store) -> StoredList:
+        """The items without the removals, which have segments of their own."""
+        ends = accumulate(segment.count for segment in self.items)
+        segments = (segment for segment, end in zip(self.items, ends, strict=True) if end <= self.count - self.removed)
+        return StoredList(store, segments, self.columns)
+
+    def is_removal(self, number: int) -> bool:
+        """The removals have the last range to themselves."""
+        return self.removed > 0 and number == len(self.ranges) - 1
 
 
 class _Format1Plan(Struct):

@@ -28,6 +28,10 @@ class Progress(Struct, omit_defaults=True):
     """Of the range, from 0 to 1."""
     current_index: int | None = None
     current_item: str | None = None
+    current_stage: str | None = None
+    """The stage that the current record is waiting in, where that is known."""
+    pause: str | None = None
+    """Why the range is paused, during an outage."""
     kept: int = 0
     """Of `counts`, those that a redrive took over without running them. They do not count towards its speed."""
     running: bool = False
@@ -83,7 +87,13 @@ def reporting(store: Store, plan: Plan, number: int, measure: Callable[[], Progr
             progress = publish()
             if (beats := beats + 1) % _BEATS_PER_LOG_LINE == 0:
                 at = f"; at record {progress.current_index}: {progress.current_item}" if progress.current_item else ""
-                log.info("%.0f%%: %s%s", 100 * progress.fraction, progress.counts, at)
+                at += f", in stage {progress.current_stage!r}" if progress.current_stage else ""
+                log.info(
+                    "%.0f%%: %s%s",
+                    100 * progress.fraction,
+                    progress.counts,
+                    f". {progress.pause}" if progress.pause else at,
+                )
 
     publish()
     try:

@@ -1,4 +1,4 @@
-"""Removes old runs from the work store. Watermarks and what runs wrote to `run.output_dir` are never touched."""
+"""Removes old runs from the work store. Watermarks, memories and all in `run.output_dir` are spared."""
 
 import logging
 import time
@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from datetime import datetime
 
 from airflow_batch.durations import seconds
+from airflow_batch.engine.recovery.sharing import release
 from airflow_batch.engine.state.manifest import StoredRun, runs_folder
 from airflow_batch.errors import StoreError
 from airflow_batch.settings import settings
@@ -26,6 +27,7 @@ def old_runs(store: Store, age: float, pipeline: str | None = None, *, unfinishe
 
 
 def remove(run: StoredRun) -> None:
+    release(run)
     # The manifest goes first, so that a run which is half removed cannot be redriven into repeating its effects.
     run.store.delete(f"{run.home}/pin.json")
     run.store.delete(run.home)

@@ -1,0 +1,121 @@
+"""Refuses a run while another one uses the same run id, watermark or memory."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from msgspec import Struct
+
+from airflow_batch.engine.state.locks import LockedError, is_locked, locked
+from airflow_batch.engine.state.manifest import StoredRun, run_home
+from airflow_batch.engine.state.plans import latest_plan
+from airflow_batch.engine.state.progress import read_progress
+from airflow_batch.errors import BatchError
+from airflow_batch.pipeline import Pipeline
+from airflow_batch.store import Store, key_part
+
+IsRunning = Callable[[str], bool]
+"""Asks Airflow whether the DAG run with this id is under way."""
+
+QUIET_SECONDS = 300.0
+"""The command line cannot ask Airflow, and takes an unfinished run for ended once it has shown no sign for so long."""
+_HANDOVER_SECONDS = 2.5
+"""The workers of a run that was killed take up to two seconds to commit and end."""
+
+
+class BusyError(BatchError):
+    """Another run, or another file, uses what this run needs."""
+
+
+class _Claim(Struct):
+    run_id: str
+    on_airflow: bool
+
+
+def _lock_key(pipeline: str, run_id: str) -> str:
+    return f"locks/{run_home(pipeline, run_id).removeprefix('runs/')}"
+
+
+@contextmanager
+def running_locally(store: Store, pipeline: Pipeline, run_id: str) -> Iterator[None]:
+    """Held by the command line for the whole of a run."""
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(locked(store, _lock_key(pipeline.name, run_id), _HANDOVER_SECONDS))
+        except LockedError:
+            raise BusyError(
+                f"Run {run_id!r} is under way in another process, and would make each call twice."
+            ) from None
+        if stored := StoredRun.find(store, pipeline.name, run_id):
+            _check_same_file(
+                stored.manifest.path if stored.manifest.dag_run is None else None, pipeline, f"run {run_id!r}"
+            )
+            if _seems_to_run_on_airflow(stored):
+                raise BusyError(
+                    f"Run {run_id!r} is under way in Airflow. If it was stopped there, try again once it has been "
+                    f"quiet for {QUIET_SECONDS / 60:g} minutes."
+                )
+        if pipeline.spec.watermark or pipeline.remembers:
+            owner = store.load(key := f"claims/{key_part(pipeline.name)}/file.json", str)
+            _check_same_file(owner, pipeline, "watermark and memory")
+            if owner != (path := str(pipeline.path.resolve())):
+                store.save(key, path)
+        yield
+
+
+def note_airflow_task(run: StoredRun) -> None:
+    """Shows the command line that the run is under way."""
+    run.store.save(f"{run.home}/seen.json", time.time())
+
+
+def check_not_running_locally(store: Store, pipeline: str, run_id: str) -> None:
+    try:
+        with locked(store, _lock_key(pipeline, run_id), _HANDOVER_SECONDS):
+            pass
+    except LockedError:
+        raise BusyError(
+            f"Run {run_id!r} is under way on the command line. Clear this task once it has ended."
+        ) from None
+
+
+def claim(run: StoredRun, resource: str, what: str, is_running: IsRunning | None = None) -> None:
+    """Takes a watermark or a memory for this run. No claim needs giving back, since it ends with its run."""
+    store, manifest = run.store, run.manifest
+    key = f"claims/{key_part(manifest.pipeline)}/{key_part(resource)[-10:]}"
+    with locked(store, f"{key}.lock"):
+        holder = store.load(f"{key}.json", _Claim)
+        if holder and holder.run_id == manifest.run_id:
+            return
+        if holder and _is_under_way(store, manifest.pipeline, holder, is_running):
+            raise BusyError(
+                f"Run {holder.run_id!r} is under way and uses the same {what}, so both would do the same records. "
+                "Run this one again once that one has ended."
+            )
+        store.save(f"{key}.json", _Claim(manifest.run_id, manifest.dag_run is not None))
+
+
+def _is_under_way(store: Store, pipeline: str, holder: _Claim, is_running: IsRunning | None) -> bool:
+    if is_locked(store, _lock_key(pipeline, holder.run_id)):
+        return True
+    stored = StoredRun.find(store, pipeline, holder.run_id)
+    if not holder.on_airflow or (stored and stored.end()):
+        return False
+    return is_running(holder.run_id) if is_running else stored is not None and _seems_to_run_on_airflow(stored)
+
+
+def _seems_to_run_on_airflow(run: StoredRun) -> bool:
+    if run.manifest.dag_run is None or run.end():
+        return False
+    plans = filter(None, (latest_plan(run.store, run.stage_folder(stage_id)) for stage_id in run.manifest.stages))
+    beats = [each.samples[-1][0] for plan in plans for each in read_progress(run.store, plan).values() if each.running]
+    return time.time() - max([run.store.load(f"{run.home}/seen.json", float) or 0, *beats]) < QUIET_SECONDS
+
+
+def _check_same_file(path: str | None, pipeline: Pipeline, what: str) -> None:
+    """A file that has been moved is still the same one."""
+    if path and Path(path).exists() and not Path(path).samefile(pipeline.path):
+        raise BusyError(
+            f"{path} has the same name, {pipeline.name!r}, and has used this work store. The two would share their "
+            f"{what}. Give this file a `name` of its own, or use another --work-dir."
+        )
