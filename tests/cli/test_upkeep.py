@@ -42,7 +42,7 @@ def test_watermark_shows_and_sets(cli):
     assert cli("watermark", FILE)[0] == "2\n"
     assert cli("watermark", FILE, "40")[0] == "40\n"
     assert "is not JSON" in cli("watermark", FILE, "forty", status=2)[1]
-    assert run({**PIPELINE, "result": "{{run.watermark}}"}, cli.folder) == 40
+    assert run({**PIPELINE, "result": "{{run.watermark}}"}, cli.folder, run_id="next") == 40
 
 
 def test_a_watermark_that_is_text_stays_text(cli):

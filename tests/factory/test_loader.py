@@ -74,7 +74,7 @@ def test_a_loop_is_a_group_whose_last_task_has_its_id(parse):
     ranges, collect = dag.get_task("each.ranges"), dag.get_task("each")
     assert (ranges.task_type, ranges.pool, ranges.max_active_tis_per_dagrun) == ("ForEachOperator", "api", 3)
     assert (ranges.execution_timeout, ranges.retries, ranges.outlets) == (timedelta(minutes=15), 2, [])
-    assert (collect.queue, collect.pool, collect.outlets) == ("big", "default_pool", [Asset("done")])
+    assert (collect.queue, collect.pool, collect.outlets) == ("big", "api", [Asset("done")])
 
 
 def test_stages_may_be_called_start_and_result(parse):

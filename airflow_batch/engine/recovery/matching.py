@@ -103,7 +103,7 @@ class Matcher:
             f"FROM {items} ANTI JOIN ({plain_skips}) USING ({'key' if config.skip == 'seen' else 'content'})"
         )
         matches = tables.make(f"""
-            SELECT idx, own.change != 'removed' AND {same.format("own")} AS is_own,
+            SELECT items.idx, own.change != 'removed' AND {same.format("own")} AS is_own,
                 last.is_live AND {same.format("last")} AS is_same,
                 CASE WHEN items.key IS NULL THEN {NO_KEY}
                      WHEN is_own THEN own.mark
