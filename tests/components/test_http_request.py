@@ -1,3 +1,4 @@
+import asyncio
 import json
 import logging
 from itertools import pairwise
@@ -6,9 +7,11 @@ import pytest
 import zstandard
 from aiohttp import web
 
-from airflow_batch.components.base import Placement
+from airflow_batch.components.base import Placement, Traits
 from airflow_batch.components.builtin.http_request import HttpRequest
-from tests.support.http_server import HttpServer, OAuth, reply
+from airflow_batch.errors import BatchError
+from airflow_batch.services.http import polling
+from tests.support.http_server import HttpServer, OAuth, echo, reply
 from tests.support.running import loop, run, stage
 
 OUTCOME = {"output": "{{stages.each.output}}", "failures": "{{stages.each.failures}}"}
@@ -44,6 +47,82 @@ def each(folder, items, *stages, workers=1, **config):
 )
 def test_problems(config, message):
     assert [message in text for _, text in HttpRequest.problems(config, Placement())] == [True] * bool(message)
+
+
+PAGINATE = {"items": "body", "next": "headers.link"}
+
+
+@pytest.mark.parametrize(
+    ("config", "field"),
+    [
+        ({"every": "1s"}, "every"),
+        ({"save_to": "a", "paginate": PAGINATE}, "save_to"),
+        ({"files": {"a": "b"}, "paginate": PAGINATE}, "files"),
+        ({"paginate": PAGINATE | {"in": "body"}}, "paginate"),
+        ({"save_to": "a", "until": "body.done"}, "until"),
+        ({"save_to": "a", "until": "status_code == 200"}, None),
+    ],
+)
+def test_fields_that_do_not_go_together(config, field):
+    found = HttpRequest.problems({"conn_id": "api", **config}, Placement())
+    assert [name for name, _ in found] == [field] * bool(field)
+
+
+@pytest.mark.parametrize(
+    ("config", "effects", "idempotent"),
+    [({"save_to": "a"}, True, True), ({"save_to": "a", "body": 1}, True, False), ({"files": {"a": "b"}}, True, False)],
+)
+def test_the_traits_of_downloads_and_uploads(config, effects, idempotent):
+    assert HttpRequest.traits(config) == Traits(effects, idempotent, waits=True)
+
+
+def test_each_record_polls_downloads_and_uploads_a_file_of_its_own(server, tmp_path):
+    for name in "ab":
+        server.script(f"/files/{name}", 202, reply(text=f"all of {name}", headers={"x-state": name}))
+    until = {"until": 'headers."X-State" == {{context.item}}', "every": "1ms"}
+    get = call("/files/{{context.item}}", {"save_to": "got/{{context.item}}.txt", **until})
+    put = call("/", {"files": {"file": "{{record.value.body.path}}"}}) | {"id": "put"}
+    outcome = each(tmp_path, ["a", "b"], get, put, parallel=True)
+    assert [(tmp_path / "got" / f"{name}.txt").read_text() for name in "ab"] == ["all of a", "all of b"]
+    assert 'filename="b.txt"\r\nContent-Type: text/plain\r\n\r\nall of b' in outcome["output"][1]["body"]["body"]
+
+
+def test_a_value_cannot_lead_a_file_out_of_its_folder(server, tmp_path):
+    for config in ({"save_to": "got/{{context.item}}"}, {"files": {"file": ["got/{{context.item}}"]}}):
+        outcome = each(tmp_path, ["../test.pipeline.json"], call("/", config), **TOLERANT)
+        assert ([failure["type"] for failure in outcome["failures"]], server.seen) == (["PathError"], [])
+
+
+def test_a_long_wait_outside_a_loop_is_taken_up_again(server, tmp_path, monkeypatch):
+    monkeypatch.setattr(polling, "SHORT_WAIT", 0)
+    server.script("/", {"done": False}, {"done": False}, {"done": True})
+    stages = [call("/", {"until": "body.done", "every": "10ms"})]
+    assert (run({"stages": stages}, tmp_path)["body"], len(server.seen)) == ({"done": True}, 3)
+    with pytest.raises(BatchError, match=r"Gave up after waiting for 0\.05 s"):
+        run({"stages": [call("/", {"until": "body.dome", "every": "10ms", "give_up_after": "50ms"})]}, tmp_path)
+
+
+def test_no_record_fails_against_an_unstated_limit(server, tmp_path):
+    async def limited(request):
+        if server.in_flight > 4:
+            return web.Response(status=429)
+        await asyncio.sleep(0.005)
+        return await request.json()
+
+    server.routes["/"] = limited
+    config = {"parallel": True, "items_per_task": 40}
+    outcome = each(tmp_path, list(range(80)), call("/", {"body": "{{context.item}}"}), workers=2, **config)
+    assert [output["body"] for output in outcome["output"]] == list(range(80))
+
+
+def test_a_webhooks_path_is_in_no_log_and_no_stored_file(server, tmp_path, monkeypatch, caplog):
+    token = "Zq81kd0PLm3xVb7T"
+    monkeypatch.setenv("AIRFLOW_CONN_API", f"{server.url}/services/{token}")
+    server.script(f"/services/{token}", 404, 429, echo)
+    caplog.set_level(logging.DEBUG)
+    outcome = each(tmp_path, [1, 2], call("", {"body": {}}), **TOLERANT)
+    assert (len(outcome["output"]), len(outcome["failures"])) == (1, 1)
+    assert token not in json.dumps(outcome) + caplog.text + _stored(tmp_path).decode("latin-1")
 
 
 def test_the_example(server, tmp_path, monkeypatch):
@@ -146,10 +225,14 @@ def test_no_secret_is_in_a_log_a_failure_or_a_stored_file(server, tmp_path, monk
     outcome = each(tmp_path, ["private", "refuse", "garble"] * 8, call("/{{context.item}}"), show, **TOLERANT)
     assert (len(outcome["output"]), len(outcome["failures"])) == (8, 16)
 
-    stored = b"".join(map(_unpacked, (path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())))
+    stored = _stored(tmp_path)
     assert b"***" in stored
     everything = json.dumps(outcome) + caplog.text + "".join(capfd.readouterr()) + stored.decode("latin-1")
     assert [secret for secret in (oauth.secret, "the-key-of-the-api", *oauth.issued) if secret in everything] == []
+
+
+def _stored(folder):
+    return b"".join(_unpacked(path.read_bytes()) for path in folder.rglob("*") if path.is_file())
 
 
 def _unpacked(content):

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from airflow_batch.components.base import Placement, StageContext
 from airflow_batch.components.builtin.http_request import HttpRequest
+from airflow_batch.expressions import compile_expression, parse_expression, quote, struct
 from airflow_batch.retries import pause_before_retry
 from airflow_batch.values import decode_lines
 
@@ -21,16 +22,23 @@ class Collected(list):
         return list(self)
 
 
-def bind(component, config, *, bulk=False, new_list=Collected, **context):
+def bind(component, config, *, bulk=False, new_list=Collected, trees=None, **context):
     placement = Placement(in_loop=True, bulk=bulk)
     return component.bind(
-        StageContext("stage", Path(), placement, config, {}, None, new_list, constants=config, **context)
+        StageContext("stage", Path(), placement, config, trees or {}, None, new_list, constants=config, **context)
     )
 
 
 def requests(configs, *, together=False, **context):
     """The output, or the error, of each call of one `http_request` stage."""
-    call = bind(HttpRequest, configs[0], **context)
+    first, trees, formulas = configs[0], {}, {}
+    if "until" in first:
+        trees["until"], formulas["until"] = parse_expression(first["until"]), compile_expression(first["until"])
+    if paginate := first.get("paginate"):
+        trees["paginate"] = struct({name: quote(parse_expression(paginate[name])) for name in ("items", "next")})
+        formulas["paginate"] = paginate | {name: compile_expression(paginate[name]) for name in ("items", "next")}
+    call = bind(HttpRequest, first, trees=trees, **{"traits": HttpRequest.traits(first), **context})
+    configs = [config | formulas for config in configs]
 
     async def task():
         await call.handler.prepare()

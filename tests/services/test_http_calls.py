@@ -4,14 +4,19 @@ import pickle
 import shutil
 import ssl
 import subprocess
+from decimal import Decimal
 
 import pytest
 
+from airflow_batch.components.base import Traits
+from airflow_batch.connections import ConnectionSetupError
 from airflow_batch.errors import LimitError
 from airflow_batch.retries import RetryPolicy
-from airflow_batch.services.http import errors
+from airflow_batch.services.http import errors, routes
 from tests.services.direct import default_retry, request, requests
 from tests.support.http_server import HttpServer, hang_up, reply
+
+LATIN_XML = '<?xml version="1.0" encoding="ISO-8859-1"?>'
 
 
 def failure(**config):
@@ -52,11 +57,28 @@ def test_request_bodies(server, kind, body, sent):
         ("application/x-ndjson", b"1\n2\n", "1\n2\n"),
         ("text/plain", b"123", "123"),
         ("image/png", b"\x89PNG", "iVBORw=="),
+        ("text/csv; charset=windows-1252", b"caf\xe9", "café"),
+        ("text/csv", b"caf\xe9", "Y2Fm6Q=="),
+        ("text/plain; charset=binary", b"a", "YQ=="),
+        ("text/xml", f"{LATIN_XML}<a>é</a>".encode("latin-1"), f"{LATIN_XML}<a>é</a>"),
+        ("application/atom+xml", "<a>é</a>".encode("utf-16"), "<a>é</a>"),
+        ("application/pdf; charset=utf-8", b"%PDF\xe2", "JVBERuI="),
+        ("application/pdf; charset=iso-8859-1", b"%PDF\xe2", "JVBERuI="),
+        ("image/svg+xml", b"<svg/>", "<svg/>"),
+        ("", b"\xff\xfe\x00", "//4A"),
+        ("", b"fine", "fine"),
     ],
 )
 def test_response_bodies(server, kind, content, body):
     server.routes["/"] = reply(body=content, headers={"Content-Type": kind})
     assert request(url=server.url)["body"] == body
+
+
+def test_long_decimals_keep_their_digits_both_ways(server):
+    amount = Decimal("12345678901234567.8901")
+    server.routes["/"] = reply(body=b"[%b]" % str(amount).encode(), content_type="application/json")
+    assert request(url=server.url, body=[amount], params={"n": amount})["body"] == [amount]
+    assert (server.seen[0].target, server.seen[0].body) == (f"/?n={amount}", f"[{amount}]".encode())
 
 
 @pytest.mark.parametrize("content", [b'{"a": ', b"NaN", b'"\xff"', b"[" * 100_000])
@@ -95,7 +117,6 @@ def test_a_status_error_quotes_the_body_but_not_the_query(server):
 @pytest.mark.parametrize(
     ("method", "answer", "is_outage", "delays"),
     [
-        ("POST", 429, True, [1, 2, None]),
         ("GET", 503, True, [1, 2, None]),
         ("PUT", 502, True, [1, 2, None]),
         ("POST", 503, True, [None] * 3),
@@ -117,7 +138,7 @@ def test_the_default_retry_policy(server, method, answer, is_outage, delays):
     [("7", 7, 7), ("Wed, 21 Oct 2015 07:28:09 GMT", 9, 9), ("soon", None, 1), ("-1", None, 1), ("86400", None, None)],
 )
 def test_retry_after(server, text, wait, delay):
-    server.routes["/"] = reply(429, {"Retry-After": text, "Date": "Wed, 21 Oct 2015 07:28:00 GMT"})
+    server.routes["/"] = reply(502, {"Retry-After": text, "Date": "Wed, 21 Oct 2015 07:28:00 GMT"})
     error = failure(url=server.url)
     assert (error.retry_after, default_retry(error, 1)) == (wait, delay)
 
@@ -138,6 +159,13 @@ def test_retry_repeats_a_permanent_error_only_if_it_names_it(server, status, is_
     error = failure(url=server.url)
     assert RetryPolicy(3, 0).covers(error) == is_repeated
     assert RetryPolicy(3, 0, on=["HttpStatusError"]).covers(error)
+
+
+@pytest.mark.parametrize(("method", "effects"), [("POST", False), ("GET", True)])
+def test_the_stages_effects_decide_over_its_method(server, method, effects):
+    server.script("/", 503)
+    [error] = requests([{"url": server.url, "method": method}], traits=Traits(effects=effects))
+    assert error.repeatable is not effects
 
 
 def test_a_server_that_is_gone():
@@ -176,16 +204,56 @@ def test_a_connections_proxy(server, elsewhere, connect):
     assert (server.seen, elsewhere.seen[0].headers["Host"]) == ([], f"127.0.0.1:{server.port}")
 
 
-@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl")
-def test_certificates_are_verified(tmp_path, connect):
+def test_a_connections_timeout_is_the_default(server, connect):
+    conn_id = connect(f"{server.url}?timeout=0.05")
+    assert "after 0.05 s" in str(failure(conn_id=conn_id, url="/?delay=60"))
+    assert request(conn_id=conn_id, url="/?delay=0.1", timeout=30)["status_code"] == 200
+
+
+def test_a_connection_may_limit_redirects(server, connect):
+    server.routes["/"] = reply(302, {"Location": "/"})
+    output = request(conn_id=connect(f"{server.url}?allow_redirects=False"))
+    assert (output["status_code"], output["headers"]["location"], len(server.seen)) == (302, "/", 1)
+    assert "more than 2 times" in str(failure(conn_id=connect(server.connection(extra={"max_redirects": 2}))))
+
+
+@pytest.mark.parametrize("trust_env", [True, False])
+def test_the_environments_proxy(server, elsewhere, connect, monkeypatch, trust_env):
+    monkeypatch.setenv("http_proxy", elsewhere.url)
+    monkeypatch.setenv("no_proxy", "nothing.test")
+    try:
+        request(conn_id=connect(server.connection(extra={"trust_env": trust_env})))
+    finally:
+        routes._environment_proxy.cache_clear()
+    assert (len(elsewhere.seen), len(server.seen)) == (trust_env, not trust_env)
+
+
+@pytest.fixture
+def secure(tmp_path):
+    """A server whose certificate is the file `cert`."""
+    if not shutil.which("openssl"):
+        pytest.skip("needs openssl")
     command = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key -out cert -subj /CN=test"
     extension = ["-addext", "subjectAltName=IP:127.0.0.1"]
     subprocess.run(["openssl", *command.split(), *extension], cwd=tmp_path, check=True, capture_output=True)
     tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     tls.load_cert_chain(tmp_path / "cert", tmp_path / "key")
     with HttpServer(tls) as server:
-        assert "CERTIFICATE_VERIFY_FAILED" in str(failure(conn_id=connect(server.connection())))
-        assert request(conn_id=connect(server.connection(extra={"verify": False})))["status_code"] == 200
-        fields = {"conn_type": "https", "host": "127.0.0.1", "port": server.port}
-        trusting = json.dumps({**fields, "extra": {"verify": str(tmp_path / "cert")}})
-        assert request(conn_id=connect(trusting))["status_code"] == 200
+        yield server
+
+
+def test_certificates_are_verified(secure, tmp_path, connect):
+    assert "CERTIFICATE_VERIFY_FAILED" in str(failure(conn_id=connect(secure.connection())))
+    assert request(conn_id=connect(secure.connection(extra={"verify": False})))["status_code"] == 200
+    fields = {"conn_type": "https", "host": "127.0.0.1", "port": secure.port}
+    trusting = json.dumps({**fields, "extra": {"verify": str(tmp_path / "cert")}})
+    assert request(conn_id=connect(trusting))["status_code"] == 200
+
+
+def test_the_environments_certificates(secure, tmp_path, connect, monkeypatch):
+    monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(tmp_path / "cert"))
+    assert request(url=secure.url)["status_code"] == request(conn_id=connect(secure.connection()))["status_code"] == 200
+    assert "CERTIFICATE_VERIFY_FAILED" in str(failure(conn_id=connect(secure.connection(extra={"trust_env": False}))))
+    monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(tmp_path / "absent"))
+    with pytest.raises(ConnectionSetupError, match="absent, which REQUESTS_CA_BUNDLE"):
+        request(url=secure.url)

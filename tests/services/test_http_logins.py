@@ -8,13 +8,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from airflow_batch.connections import ConnectionSetupError
+from airflow_batch.services import masking
 from airflow_batch.services.http import errors
 from airflow_batch.services.http.endpoint import Endpoint
 from airflow_batch.services.secrets import Secrets
 from tests.services.direct import default_retry, request, requests
-from tests.support.http_server import OAuth, reply
+from tests.support.http_server import OAuth, hang_up, reply
 
 SECRET = 'pa/ss+"word"=17'
+TOKEN = "Zq81kd0PLm3xVb7T"
 
 
 @pytest.mark.parametrize(
@@ -41,6 +43,8 @@ def test_where_a_connection_leads(connect, value, url):
         ({"extra": {"token_url": "/token"}}, "client id"),
         ({"extra": {"verify": "/no/such/file"}}, "verify"),
         ({"password": "two\nlines"}, "line break"),
+        ({"extra": {"timeout": "soon"}}, "`timeout` must be"),
+        ({"extra": {"trust_env": "perhaps"}}, "`trust_env` must be"),
     ],
 )
 def test_an_unusable_connection(server, connect, fields, cause):
@@ -64,10 +68,63 @@ def test_a_login_is_sent_and_its_echo_is_masked(server, connect, fields, name, v
     assert output["body"]["headers"][name.lower()] == "***"
 
 
-def test_ordinary_data_is_not_masked(server, connect):
-    conn_id = connect(server.connection(login="me", password="admin", extra={"X-Version": "2026-01-01"}))
-    server.script("/", {"role": "admin", "since": "2026-01-01"})
-    assert request(conn_id=conn_id)["body"] == {"role": "admin", "since": "2026-01-01"}
+@pytest.mark.parametrize(
+    ("fields", "text"),
+    [
+        ({"login": "me", "password": "admin"}, "admin"),
+        ({"password": "production"}, "post-production"),
+        ({"extra": {"X-Version": "2026-01-01"}}, "2026-01-01"),
+        ({"extra": {"X-Partition-Key": "production"}}, "post-production"),
+        ({"extra": {"X-Partition-Key": TOKEN}}, TOKEN),
+        ({"extra": {"X-Auth-Email": "reports@example.test"}}, "reports@example.test"),
+        ({"password": SECRET, "schema": f"accounts/{TOKEN}"}, TOKEN),
+        ({"schema": "customer-accounts"}, "/customer-accounts/7"),
+    ],
+)
+def test_ordinary_data_is_not_masked(server, connect, fields, text):
+    server.script("/x", [text])
+    assert request(conn_id=connect(server.connection(**fields)), url=f"{server.url}/x")["body"] == [text]
+
+
+@pytest.mark.parametrize("name", ["apikey", "X-RapidAPI-Key", "Ocp-Apim-Subscription-Key", "PRIVATE-TOKEN", "Cookie"])
+def test_the_usual_names_of_credentials(server, connect, name):
+    output = request(conn_id=connect(server.connection(extra={name: TOKEN})))
+    assert output["body"]["headers"][name.lower()] == "***"
+
+
+def test_what_may_be_a_secret_is_masked_in_errors(server, connect):
+    server.routes["/"] = reply(400, text="production, admin")
+    [error] = requests([{"conn_id": connect(server.connection(password="admin", extra={"X-Odd-Key": "production"}))}])
+    assert str(error).endswith(": ***, ***")
+
+
+@pytest.mark.parametrize("answer", [reply(404, text=f"no hook {TOKEN}"), hang_up, reply(302, {"Location": "?again"})])
+def test_a_webhooks_path_is_in_no_error(server, connect, answer):
+    server.routes[f"/hooks/T1/{TOKEN}"] = answer
+    [error] = requests([{"conn_id": connect(f"{server.url}/hooks/T1/{TOKEN}")}])
+    assert f"GET {server.url}/*** " in str(error)
+    assert TOKEN not in "".join(traceback.format_exception(error))
+
+
+def test_a_webhooks_path_is_in_no_output(server, connect):
+    assert request(conn_id=connect(f"{server.url}/hooks/{TOKEN}"), body={})["body"]["path"] == "/hooks/***"
+
+
+def test_the_path_of_an_unusable_connection_is_not_quoted(connect):
+    with pytest.raises(ConnectionSetupError, match="no valid host") as caught:
+        Endpoint.of(connect(json.dumps({"conn_type": "http", "host": f"https://a b/{TOKEN}"})))
+    assert TOKEN not in str(caught.value)
+
+
+def test_a_version_in_the_path_is_shown(server, connect):
+    server.script("/api/v2/x", 404)
+    [error] = requests([{"conn_id": connect(f"{server.url}/api/v2"), "url": "x"}])
+    assert f"{server.url}/api/v2/x" in str(error)
+
+
+def test_a_secret_input_is_masked_like_a_credential(server, monkeypatch):
+    monkeypatch.setattr(masking._concealed, "texts", [TOKEN])
+    assert request(url=server.url, params={"key": TOKEN})["body"]["query"] == {"key": "***"}
 
 
 @pytest.mark.parametrize(
@@ -97,7 +154,7 @@ def test_no_secret_is_in_headers_or_bytes(server, connect):
 
 
 @settings(derandomize=True)
-@given(st.text(st.characters(codec="utf-8", exclude_characters="*"), min_size=8), st.text())
+@given(st.text(st.characters(codec="utf-8", exclude_characters="*"), min_size=16), st.text())
 def test_masking_finds_any_secret(secret, around):
     [(key, [value])] = Secrets(secret).mask_data({secret: [around + secret + around]}).items()
     assert secret not in key + value

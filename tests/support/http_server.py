@@ -78,12 +78,15 @@ class HttpServer:
         return [seen for seen in self.seen if seen.target.partition("?")[0] == path]
 
     async def _start(self):
-        server = web.Server(self._handle, access_log=None, handler_cancellation=True)
+        server = web.Server(self._handle, access_log=None, handler_cancellation=True, request_factory=self._request)
         self._runner = web.ServerRunner(server, shutdown_timeout=0.1)
         await self._runner.setup()
         await web.TCPSite(self._runner, "127.0.0.1", 0, ssl_context=self._tls, backlog=1024).start()
         self.port = self._runner.addresses[0][1]
         self.url = f"{'https' if self._tls else 'http'}://127.0.0.1:{self.port}"
+
+    def _request(self, *arguments):
+        return web.BaseRequest(*arguments, self._loop, client_max_size=64 << 20)
 
     async def _handle(self, request):
         port = request.transport.get_extra_info("peername")[1]

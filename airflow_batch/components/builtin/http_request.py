@@ -1,4 +1,7 @@
+"""The `http_request` component."""
+
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, BeforeValidator, Field
@@ -13,7 +16,11 @@ from airflow_batch.components.base import (
     Placement,
     StageContext,
     Traits,
+    Verbatim,
 )
+from airflow_batch.expressions import ExpressionError, Tree, parse_expression, references
+from airflow_batch.expressions.tree import ROOT, unquote
+from airflow_batch.formats.paths import join_path
 from airflow_batch.services.http.errors import HttpRequestError
 from airflow_batch.services.http.urls import Url, is_absolute, join_url
 
@@ -21,6 +28,7 @@ Method = Annotated[
     Literal["GET", "HEAD", "OPTIONS", "POST", "PUT", "PATCH", "DELETE"],
     BeforeValidator(lambda method: method.upper() if isinstance(method, str) else method),
 ]
+_RESPONSE = ("status_code", "headers", "body")
 
 
 class Paginate(BaseModel):
@@ -29,7 +37,10 @@ class Paginate(BaseModel):
     items: str
     """An expression over `{status_code, headers, body}` that yields the page's items."""
     next: str
-    """An expression over the same that yields the next page's URL, a Link header, an object of params, or null."""
+    """An expression that yields the next page's URL, a Link header, an object, or null on the last page. It also sees
+    `request` (`url`, `params`, `body`), `page` (the pages read so far) and `count` (the items so far)."""
+    in_: Annotated[Literal["params", "body"], Verbatim()] = Field("params", alias="in")
+    """Where an object from `next` goes: into the query, or merged into the body at any depth."""
 
 
 class HttpRequest(Component):
@@ -38,8 +49,8 @@ class HttpRequest(Component):
     The output is `{status_code, headers, body}`, with header names in lower case and a JSON body parsed. With
     `paginate`, it is one list of the items of all pages.
 
-    Unless the stage has its own `retry`, a call gets 3 attempts on status 429 and, if its method is idempotent, on
-    502, 503, 504 and connection errors. `Retry-After` is obeyed.
+    A server that pushes back, as with status 429, slows the stage to its pace. Unless the stage has its own `retry`,
+    a call that is safe to repeat gets 3 attempts on 502, 503, 504 and connection errors.
     """
 
     url: Annotated[str, Joined(join_url)] = ""
@@ -47,19 +58,32 @@ class HttpRequest(Component):
     conn_id: str | None = None
     """An Airflow HTTP connection, which supplies the host and a basic, bearer or OAuth login."""
     method: Method | None = None
-    """Default: GET, or POST if the config has a `body`."""
+    """Default: GET, or POST if the config has a `body` or `files`."""
     headers: dict[str, Any] = Field(default_factory=dict)
     """Further headers. One that is null is left out."""
     params: dict[str, Any] = Field(default_factory=dict)
     """The query's parameters. A list repeats its name, and null is left out."""
     body: Any = None
-    """Sent as JSON."""
-    timeout: Annotated[Duration, Field(gt=0)] = 30
-    """The longest that one request may take, up to the last byte of its response."""
+    """Sent as JSON, unless there are `files` or a `Content-Type` header says otherwise."""
+    files: Annotated[dict[str, str | list[str]], Joined(join_path)] = Field(default_factory=dict)
+    """A multipart upload: each field's name, and the path or paths of its files. `body` gives the other fields."""
+    timeout: Annotated[Duration, Field(gt=0)] | None = None
+    """The longest that one request may take, or the longest silence while a file is sent or saved. Default: the
+    connection's, or 30 seconds."""
     ok_statuses: list[Annotated[int, Field(ge=100, le=599)]] = Field(default_factory=list)
     """Statuses besides 2xx that are not errors."""
-    paginate: Annotated[Paginate | None, Expression(fields=("status_code", "headers", "body"))] = None
+    paginate: Annotated[Paginate | None, Expression(fields=("request", "page", "count", *_RESPONSE))] = None
     """Reads page after page: `items` finds each page's items, and `next` the page after it."""
+    until: Annotated[str | None, Expression(fields=_RESPONSE)] = None
+    """A condition over `{status_code, headers, body}`. The request is repeated until it holds."""
+    every: Annotated[Duration, Field(gt=0)] = 5
+    """The pause between those requests."""
+    give_up_after: Duration = 3600
+    """How long to wait for `until` before the call fails."""
+    save_to: Annotated[Annotated[str, Field(min_length=1)] | None, Joined(join_path)] = None
+    """A path or URL to which the body is streamed, whole or not at all. The output's `body` is `{path, size}`."""
+    max_download_mb: Annotated[int, Field(gt=0)] = 51_200
+    """The largest body that `save_to` takes."""
 
     example: ClassVar[dict[str, Any]] = {
         "stages": [
@@ -79,48 +103,106 @@ class HttpRequest(Component):
 
     @classmethod
     def problems(cls, config: Mapping[str, Any], placement: Placement) -> Iterator[tuple[str, str]]:
-        url = config.get("url", "")
-        if not isinstance(url, str) or url.startswith("{{"):
-            return
-        if not is_absolute(url):
-            if config.get("conn_id") is None:
-                yield "url", "Give a url that starts with http:// or https://, or a conn_id that supplies the host."
-        elif "{{" not in url:
-            try:
-                Url.parse(url)
-            except HttpRequestError as error:
-                yield "url", str(error)
+        yield from _url_problems(config)
+        given = {name for name, value in config.items() if value is not None}
+        for name, needed in (("every", "until"), ("give_up_after", "until"), ("max_download_mb", "save_to")):
+            if name in given and needed not in given:
+                yield name, f"`{name}` has no effect without `{needed}`."
+        if isinstance(paginate := config.get("paginate"), dict):
+            for name in sorted(given & {"files", "save_to"}):
+                yield name, f"`{name}` cannot be used together with `paginate`."
+            if paginate.get("in") == "body" and "body" not in given:
+                yield "paginate", 'With "in": "body", give the first page\'s `body`, even if that is {}.'
+        if "save_to" in given and isinstance(until := config.get("until"), str):
+            with suppress(ExpressionError):  # It is reported where the field is parsed.
+                if any(path[:1] == ("body",) for path in _paths(parse_expression(until))):
+                    yield "until", "With `save_to`, `until` cannot read the body. Poll in a stage before this one."
 
     @classmethod
     def traits(cls, config: Mapping[str, Any]) -> Traits:
-        method = str(config.get("method") or ("POST" if "body" in config else "GET")).upper()
+        method = str(config.get("method") or _default_method(config)).upper()
         headers = config.get("headers")
         sends_key = isinstance(headers, dict) and "idempotency-key" in map(str.lower, headers)
-        only_reads = method in ("GET", "HEAD", "OPTIONS")
-        return Traits(effects=not only_reads, idempotent=sends_key or method in ("PUT", "DELETE"), waits=True)
+        only_reads, saves = method in ("GET", "HEAD", "OPTIONS"), config.get("save_to") is not None
+        idempotent = sends_key or method in ("PUT", "DELETE") or (saves and only_reads)
+        return Traits(effects=saves or not only_reads, idempotent=idempotent, waits=True)
 
     @classmethod
     def bind(cls, context: StageContext) -> Operation:
-        from airflow_batch.services.http.client import Client
-        from airflow_batch.services.http.messages import Request
+        import asyncio
 
-        client = Client(context.pace)
+        from airflow_batch.formats.files import locate
+        from airflow_batch.services.http.client import Client
+        from airflow_batch.services.http.download import Download
+        from airflow_batch.services.http.formulas import ResponseFormula
+        from airflow_batch.services.http.messages import Request
+        from airflow_batch.services.http.multipart import files_to_upload
+        from airflow_batch.services.http.pages import Pages, Paging
+        from airflow_batch.services.http.polling import Polling
+
+        client = Client(context.pace, context.timeout)
         if isinstance(conn_id := context.constants.get("conn_id"), str):
             client.endpoint(conn_id)
-        default_method = "POST" if "body" in context.config else "GET"
+        default_method, paths = _default_method(context.config), _paths_by_expression(context)
+        derived, traits = cls.traits(context.config), context.traits
+        has_effects = None if traits.effects == derived.effects else traits.effects
+        marker = (context.state.store, f"{context.state.folder}/waiting") if context.state else None
 
         async def call(argument: Mapping[str, Any]) -> Any:
-            formulas = argument.get("paginate")
-            config = cls.parse({**argument, "paginate": None})
+            until, paginate = argument.get("until"), argument.get("paginate")
+            config = cls.parse({**argument, "until": None, "paginate": None})
             endpoint = client.endpoint(config.conn_id)
             url = endpoint.locate(config.url)
             if config.params:
                 url = url.with_params(config.params)
-            request = Request.of(config.method or default_method, url, config.headers, config.body, config.timeout)
-            if formulas is None:
-                return await client.call(endpoint, request, config.ok_statuses)
+            files = await asyncio.to_thread(files_to_upload, config.files, context.folder) if config.files else ()
+            method, timeout = config.method or default_method, config.timeout or endpoint.timeout
+            request = Request.of(method, url, config.headers, config.body, timeout, files)
+            request.has_effects = has_effects
+            polling = None
+            if until is not None:
+                polling = Polling(ResponseFormula(until, paths["until"]), config.every, config.give_up_after, marker)
+            if config.save_to is not None:
+                path = locate(config.save_to, context.folder, None)
+                request.download = Download(path, config.max_download_mb, polling.holds if polling else None)
+            if paginate is None:
+                return await client.call(endpoint, request, config.ok_statuses, polling)
+            find_items, find_next = (ResponseFormula(paginate[name], paths[name]) for name in ("items", "next"))
+            pages = Pages(Paging(find_items, find_next, paginate.get("in") == "body"), request, config.params)
             items = context.new_list()
-            await client.paginate(endpoint, request, config.ok_statuses, formulas, items.extend)
+            await client.paginate(endpoint, request, config.ok_statuses, polling, pages, items.extend)
             return items.finish()
 
         return Call(call, context.argument, handler=client)
+
+
+def _default_method(config: Mapping[str, Any]) -> str:
+    return "POST" if "body" in config or "files" in config else "GET"
+
+
+def _url_problems(config: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    url = config.get("url", "")
+    if not isinstance(url, str) or url.startswith("{{"):
+        return
+    if not is_absolute(url):
+        if config.get("conn_id") is None:
+            yield "url", "Give a url that starts with http:// or https://, or a conn_id that supplies the host."
+    elif "{{" not in url:
+        try:
+            Url.parse(url)
+        except HttpRequestError as error:
+            yield "url", str(error)
+
+
+def _paths(expression: Tree) -> list[tuple[str, ...]]:
+    """The fields of the response that an expression reads."""
+    return list(references(expression, ROOT))
+
+
+def _paths_by_expression(context: StageContext) -> dict[str, list[tuple[str, ...]]]:
+    found = {}
+    if context.config.get("until") is not None:
+        found["until"] = _paths(context.trees["until"])
+    if context.config.get("paginate") is not None:
+        found |= {name: _paths(unquote(context.trees["paginate"].members[name])) for name in ("items", "next")}
+    return found

@@ -1,35 +1,49 @@
-"""One stage's HTTP calls in one task: logins, redirects and pages."""
+"""One stage's HTTP calls in one task: logins, redirects, polls and pages."""
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import lru_cache, partial
 from typing import Any
 
-from airflow_batch.errors import BatchError
+from airflow_batch.errors import BatchError, ServiceError
 from airflow_batch.retries import with_retries
 from airflow_batch.services.http.endpoint import Endpoint
-from airflow_batch.services.http.errors import HttpError, HttpResponseError
+from airflow_batch.services.http.errors import HttpResponseError
 from airflow_batch.services.http.messages import Request, Response
 from airflow_batch.services.http.pages import Pages
-from airflow_batch.services.http.transport import Route, Transport
+from airflow_batch.services.http.polling import Polling
+from airflow_batch.services.http.throttle import Throttle
+from airflow_batch.services.http.transport import Transport
 from airflow_batch.services.secrets import MASK, is_sensitive
+from airflow_batch.values import to_text
 
-MAX_REDIRECTS = 10
 _MAX_TOKENS = 3
 """For one request. Under load, a new token may have been replaced again by the time that it is used."""
+_REDIRECTS = (301, 302, 303, 307, 308)
 
 log = logging.getLogger(__name__)
 
 
 class Client:
-    """`pace` waits for the stage's rate limit. The caller has done so for each call's first request."""
+    """`pace` waits for the stage's rate limit. The caller has done so for each call's first request.
 
-    def __init__(self, pace: Callable[[], Awaitable[None]]) -> None:
+    `stage_timeout` is the time that the engine gives to one call.
+    """
+
+    def __init__(self, pace: Callable[[], Awaitable[None]], stage_timeout: float | None = None) -> None:
         self._pace = pace
-        self._endpoints: dict[str | None, Endpoint] = {None: Endpoint()}
-        self._has_masked = False
+        self._endpoints: dict[str | None, Endpoint] = {}
+        self._said: set[str] = set()
+
+        # Limits mostly go by login. The cache is bounded, since each record may name another host.
+        @lru_cache(maxsize=1024)
+        def throttle(conn_id: str | None, origin: str) -> Throttle:
+            return Throttle(origin, pace, stage_timeout / 2 if stage_timeout else None)
+
+        self._throttle = throttle
 
     async def prepare(self) -> None:
         self._transport = Transport()
@@ -40,71 +54,93 @@ class Client:
 
     def endpoint(self, conn_id: str | None) -> Endpoint:
         if conn_id not in self._endpoints:
-            self._endpoints[conn_id] = Endpoint.of(str(conn_id))
+            self._endpoints[conn_id] = Endpoint.of(conn_id)
         return self._endpoints[conn_id]
 
-    async def call(self, endpoint: Endpoint, request: Request, ok: Collection[int]) -> dict[str, Any]:
+    async def call(
+        self, endpoint: Endpoint, request: Request, ok: Collection[int], polling: Polling | None
+    ) -> dict[str, Any]:
         """The response as `{status_code, headers, body}`."""
         with _masking_errors(endpoint):
-            response = await self._fetch(endpoint, request, ok)
-            return self._masked(endpoint, response.output(endpoint.secrets))
+            response = await self._fetch_when_ready(endpoint, request, ok, polling)
+            return self._masked(endpoint, self._output(endpoint, response))
 
     async def paginate(
         self,
         endpoint: Endpoint,
         request: Request,
         ok: Collection[int],
-        formulas: Mapping[str, Callable[[Any], Any]],
+        polling: Polling | None,
+        pages: Pages,
         collect: Callable[[list[Any]], None],
     ) -> None:
         """Hands the items of each page to `collect`."""
-        pages = Pages(request.url, formulas)
         with _masking_errors(endpoint):
-            response = await self._fetch(endpoint, request, ok)
+            response = await self._fetch_when_ready(endpoint, request, ok, polling)
             while True:
-                page = response.output(endpoint.secrets)
+                page = self._output(endpoint, response)
                 masked = self._masked(endpoint, page)
                 collect(pages.items(masked))
                 # The masked page goes first, as errors quote it. But a link may need the token that it carries.
                 if (lead := pages.lead(masked)) is None:
                     return
-                request = replace(request, url=pages.turn(response.request.url, pages.lead(page) or lead))
-                response = await self._fetch_later_page(endpoint, request, ok)
+                request = pages.turn(response.request, lead if masked is page else pages.lead(page) or lead)
+                response = await self._fetch_further(endpoint, request, ok)
 
-    async def _fetch_later_page(self, endpoint: Endpoint, request: Request, ok: Collection[int]) -> Response:
+    async def _fetch_when_ready(
+        self, endpoint: Endpoint, request: Request, ok: Collection[int], polling: Polling | None
+    ) -> Response:
+        response = await self._fetch(endpoint, request, ok)
+        while polling and not polling.holds(output := self._masked(endpoint, self._output(endpoint, response))):
+            body = endpoint.secrets.mask_message(to_text(output["body"]))
+            situation = f"`until` does not hold for {request}, which answered {response.status}: {body:.200}"
+            self._say_once(logging.INFO, "Waiting, as %s", endpoint.secrets.mask_message(situation))
+            await polling.pause(situation)
+            response = await self._fetch_further(endpoint, request, ok)
+        return response
+
+    async def _fetch_further(self, endpoint: Endpoint, request: Request, ok: Collection[int]) -> Response:
+        """A later page or poll. It is retried by itself, since the requests before it need no repeating."""
+
         async def fetch() -> Response:
             await self._pace()
             return await self._fetch(endpoint, request, ok)
 
         try:
             return await with_retries(fetch, None, asyncio.sleep)
-        except HttpError as error:
-            error.attempts = 1  # It has had its attempts, and the earlier pages need no more.
-            _after_an_effect(request, error)
+        except ServiceError as error:
+            error.attempts = 1
+            request.mark_as_done(error)
             raise
 
     async def _fetch(self, endpoint: Endpoint, request: Request, ok: Collection[int]) -> Response:
         """The accepted response that a request leads to."""
         first, at_home = request, True
         try:
-            for _ in range(MAX_REDIRECTS + 1):
-                if at_home:
-                    response = await self._send_logged_in(endpoint, request)
-                else:
-                    response = await self._transport.send(request, {}, Route(proxies=endpoint.route.proxies))
+            for _ in range(endpoint.max_redirects + 1):
+                exchange = partial(self._send_logged_in if at_home else self._send_abroad, endpoint, request)
+                response = await self._throttle(endpoint.conn_id, request.url.origin).send(exchange, ok)
                 if 200 <= response.status < 300 or response.status in ok:
                     return response
+                if response.status in _REDIRECTS and not endpoint.follows_redirects:
+                    return response
                 if (redirected := _redirected(response)) is None:
-                    raise response.error(endpoint.secrets)
+                    refusal = response.error(endpoint.secrets)
+                    if response.pushes_back:
+                        refusal.attempts = 1  # The throttle has made all the attempts that are worth making.
+                    raise refusal
                 request = redirected
                 if not (at_home := at_home and request.url.origin == first.url.origin):
                     request = _for_another_host(endpoint, request)
                 await self._pace()
-        except HttpError as error:
+        except ServiceError as error:
             if request.method != first.method:
-                _after_an_effect(first, error)  # The POST went through. Only the fetching of its result failed.
+                first.mark_as_done(error)  # The POST went through. Only the fetching of its result failed.
             raise
-        raise HttpResponseError(f"{first} was redirected more than {MAX_REDIRECTS} times.")
+        raise HttpResponseError(f"{first} was redirected more than {endpoint.max_redirects} times.")
+
+    async def _send_abroad(self, endpoint: Endpoint, request: Request) -> Response:
+        return await self._transport.send(request, {}, replace(endpoint.route, own_tls=None))
 
     async def _send_logged_in(self, endpoint: Endpoint, request: Request) -> Response:
         if (tokens := endpoint.tokens) is None:
@@ -124,14 +160,24 @@ class Client:
                 break
         return response
 
+    def _output(self, endpoint: Endpoint, response: Response) -> dict[str, Any]:
+        output = response.output(endpoint.secrets)
+        if response.is_invalid_text:
+            self._say_once(logging.WARNING, "A response is not valid text in its charset, so its body is base64.")
+        return output
+
     def _masked(self, endpoint: Endpoint, output: dict[str, Any]) -> dict[str, Any]:
         if endpoint.base and "set-cookie" in output["headers"]:
             output["headers"]["set-cookie"] = MASK  # A session that the login opened is as good as the login.
         masked: dict[str, Any] = endpoint.secrets.mask_data(output)
-        if masked is not output and not self._has_masked:
-            self._has_masked = True
-            log.warning("A response holds a secret of its connection. The output has %s in its place.", MASK)
+        if masked is not output:
+            self._say_once(logging.WARNING, "A response holds a credential. The output has %s in its place.", MASK)
         return masked
+
+    def _say_once(self, level: int, message: str, *arguments: object) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            log.log(level, message, *arguments)
 
 
 @contextmanager
@@ -143,25 +189,19 @@ def _masking_errors(endpoint: Endpoint) -> Iterator[None]:
         raise
 
 
-def _after_an_effect(done: Request, error: HttpError) -> None:
-    """Marks an error that came after the request `done` was carried out, since a new call would send that again."""
-    if not done.is_idempotent:
-        error.repeatable = error.unreachable = False
-
-
 def _redirected(response: Response) -> Request | None:
     """The request that a redirect asks for. Browsers turn a POST into a GET on 301 and 302, which loses the write."""
     request, status, location = response.request, response.status, response.headers.get("location")
-    if location and (status in (307, 308) or (status in (301, 302, 303) and request.method in ("GET", "HEAD"))):
+    if location and (status in (307, 308) or (status in _REDIRECTS and request.method in ("GET", "HEAD"))):
         return replace(request, url=request.url.follow(location))
     if location and status == 303:
         headers = {name: value for name, value in request.headers.items() if name != "content-type"}
-        return Request("GET", request.url.follow(location), headers, None, request.timeout)
+        return Request("GET", request.url.follow(location), headers, request.timeout, download=request.download)
     return None
 
 
 def _for_another_host(endpoint: Endpoint, request: Request) -> Request:
-    if endpoint.secrets.mask_data(request.url.text) != request.url.text:
+    if endpoint.secrets.are_in(request.url.text):
         raise HttpResponseError(f"A redirect to {request.url.origin} is not followed, since its URL holds a secret.")
     headers = {name: value for name, value in request.headers.items() if not is_sensitive(name) and name != "host"}
     return replace(request, headers=headers)

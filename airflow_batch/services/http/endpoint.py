@@ -1,6 +1,9 @@
 """Reads an Airflow HTTP connection: where it leads, and how to log in there."""
 
+import re
 import ssl
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -9,44 +12,58 @@ from urllib.parse import quote_plus, unquote, urlsplit
 import msgspec
 
 from airflow_batch.connections import ConnectionSetupError, connection
+from airflow_batch.durations import seconds
 from airflow_batch.services.http.errors import HttpRequestError
 from airflow_batch.services.http.messages import header_lines
 from airflow_batch.services.http.oauth import Tokens, basic_login
-from airflow_batch.services.http.transport import Route
+from airflow_batch.services.http.routes import Route, environment_bundle, tls_trusting
 from airflow_batch.services.http.urls import Url, is_absolute
-from airflow_batch.services.secrets import Secrets, is_sensitive
+from airflow_batch.services.masking import concealed
+from airflow_batch.services.secrets import Secrets, is_credential, is_sensitive
 from airflow_batch.values import decode
 
 if TYPE_CHECKING:
     from airflow.sdk import Connection
 
+TIMEOUT = 30.0
+MAX_REDIRECTS = 10
+
 # As for Airflow's HttpHook, every extra that is not a setting is a header.
 _HOOK_SETTINGS = {"stream", "timeout", "allow_redirects", "max_redirects", "trust_env", "check_response", "srv_lookup"}
 _ROUTE_SETTINGS = {"verify", "verify_ssl", "cert", "proxy", "proxies"}
 _OAUTH_SETTINGS = {"token_url", "client_id", "client_secret", "client_auth", "scope", "audience", "resource"}
+_PLAIN_PATH = re.compile(r"((api|rest|v?[0-9.]{1,5})(/|$))*", re.I)
+_WORDS = re.compile(r"[a-z]+([-_.][a-z]+)*")
 
 
 @dataclass(frozen=True)
 class Endpoint:
     """By default, that of a stage without a connection."""
 
-    base: Url | None = None
+    conn_id: str | None = None
+    base: Url | None = field(default=None, repr=False)
     headers: dict[str, str] = field(default_factory=dict, repr=False)
     route: Route = field(default_factory=Route, repr=False)
     tokens: Tokens | None = None
     fixed_secrets: Secrets = field(default_factory=Secrets)
+    timeout: float = TIMEOUT
+    """For a stage that states none."""
+    follows_redirects: bool = True
+    max_redirects: int = MAX_REDIRECTS
 
     @classmethod
-    def of(cls, conn_id: str) -> Self:
+    def of(cls, conn_id: str | None) -> Self:
+        if conn_id is None:
+            return cls(fixed_secrets=Secrets(*concealed()))
         found = connection(conn_id)
         try:
-            return cls._read(found)
+            return cls._read(conn_id, found)
         except (HttpRequestError, ValueError, OSError) as error:
             cause = Secrets(found.password).mask_message(str(error))
             raise ConnectionSetupError(f"The connection {conn_id!r} cannot be used for HTTP. {cause}") from None
 
     @classmethod
-    def _read(cls, found: "Connection") -> Self:
+    def _read(cls, conn_id: str, found: "Connection") -> Self:
         base, extra = _base(found), _extra(found)
         route = _route(extra)
         oauth = _OAUTH_SETTINGS if "token_url" in extra else set()
@@ -57,14 +74,18 @@ class Endpoint:
             headers.setdefault("authorization", basic_login(found.login, found.password or ""))
         elif found.password and not oauth:
             headers = header_lines({"authorization": f"Bearer {found.password}"}) | headers
-        sensitive = [value for name, value in headers.items() if is_sensitive(name)]
-        secrets = Secrets(
-            found.password or found.login,  # Some services take their key as a login without a password.
-            *sensitive,
-            *(value.partition(" ")[2] for value in sensitive),
-            *(unquote(urlsplit(proxy).password or "") for proxy in route.proxies.values()),
+        secrets = _secrets(found, base, headers, route, has_oauth=bool(oauth))
+        return cls(
+            conn_id,
+            base,
+            headers,
+            route,
+            _tokens(found, extra, base, secrets) if oauth else None,
+            secrets,
+            _timeout(extra.get("timeout")),
+            _flag(extra, "allow_redirects"),
+            _max_redirects(extra.get("max_redirects")),
         )
-        return cls(base, headers, route, _tokens(found, extra, base, secrets) if oauth else None, secrets)
 
     @property
     def secrets(self) -> Secrets:
@@ -97,7 +118,25 @@ def _base(found: "Connection") -> Url:
     if parts.query:
         raise ValueError("Its host has a query. Put that in the stage's params.")
     port = f":{found.port}" if found.port and parts.port is None else ""
-    return Url.parse(f"{parts.scheme}://{parts.netloc}{port}{parts.path}{path and '/'}{path}")
+    origin = Url.parse(f"{parts.scheme}://{parts.netloc}{port}").origin  # Its errors must not quote the path.
+    return Url.parse(f"{origin}{parts.path}{path and '/'}{path}")
+
+
+def _secrets(found: "Connection", base: Url, headers: dict[str, str], route: Route, *, has_oauth: bool) -> Secrets:
+    def values(is_wanted: Callable[[str], bool]) -> list[str]:
+        wanted = [value for name, value in headers.items() if is_wanted(name)]
+        return [*wanted, *(value.partition(" ")[2] for value in wanted)]
+
+    # Some services take their key as a login without a password.
+    logins = [found.password or (None if has_oauth else found.login), *values(is_credential)]
+    path = base.path.strip("/")
+    parts = [unquote(part) for part in path.split("/") if len(part) >= 8 and not _WORDS.fullmatch(part)]
+    # Without a login, the path may be the login, as a webhook's is. With one, it rather holds an account's id.
+    if not (has_oauth or any(logins)):
+        logins += parts
+    proxy_passwords = (unquote(urlsplit(proxy).password or "") for proxy in route.proxies.values())
+    paths = [] if _PLAIN_PATH.fullmatch(path) else [path, unquote(path), *parts]
+    return Secrets(*logins, *proxy_passwords, *concealed(), suspected=[*values(is_sensitive), *paths])
 
 
 def _extra(found: "Connection") -> dict[str, Any]:
@@ -111,23 +150,49 @@ def _extra(found: "Connection") -> dict[str, Any]:
     return extra
 
 
+def _flag(extra: dict[str, Any], name: str) -> bool:
+    """True by default. In a connection that was written as a URI, it is text."""
+    if (text := str(extra.get(name)).lower()) not in ("true", "false", "1", "0", "none"):
+        raise ValueError(f"Its `{name}` must be true or false, not {extra[name]!r}.")
+    return text not in ("false", "0")
+
+
+def _timeout(given: Any) -> float:
+    """HttpHook also takes a pair: the times to connect and to read."""
+    if given is None:
+        return TIMEOUT
+    with suppress(ValueError):
+        if (total := sum(map(seconds, given if isinstance(given, list) else [given]))) > 0:
+            return total
+    raise ValueError(f"Its `timeout` must be a number of seconds above 0, not {given!r}.")
+
+
+def _max_redirects(given: Any) -> int:
+    if given is not None and not str(given).isdecimal():
+        raise ValueError(f"Its `max_redirects` must be a whole number, not {given!r}.")
+    return MAX_REDIRECTS if given is None else int(given)
+
+
 def _route(extra: dict[str, Any]) -> Route:
     proxies = extra.get("proxies") or extra.get("proxy") or {}
     if isinstance(proxies, str):
         proxies = {"http": proxies, "https": proxies}
+    trusts_environment = _flag(extra, "trust_env")
     verify, cert = str(extra.get("verify", extra.get("verify_ssl", True))), extra.get("cert")
-    if verify.lower() == "true" and not cert:
-        return Route(True, proxies)
-    tls = ssl.create_default_context()
-    if verify.lower() == "false":
+    if verify.lower() == "true":
+        if not cert:
+            return Route(None, proxies, trusts_environment)
+        tls = tls_trusting(environment_bundle() if trusts_environment else None)
+    elif verify.lower() == "false":
+        tls = tls_trusting(None)
         tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
-    elif verify.lower() != "true":
-        if not Path(verify).is_file():
-            raise ValueError(f"Its `verify` must be true, false or a file of certificates, not {verify!r}.")
-        tls = ssl.create_default_context(cafile=verify)
+    elif verify and Path(verify).exists():
+        tls = tls_trusting(verify)
+    else:
+        raise ValueError(f"Its `verify` must be true, false, or a file or folder of certificates, not {verify!r}.")
     if cert:
         tls.load_cert_chain(*([cert] if isinstance(cert, str) else cert))
-    return Route(tls, proxies)
+    return Route(tls, proxies, trusts_environment)
 
 
 def _tokens(found: "Connection", extra: dict[str, Any], base: Url, secrets: Secrets) -> Tokens:

@@ -18,7 +18,7 @@ class HttpStatusError(HttpError):
 
 
 class HttpUnavailableError(HttpStatusError, ConnectionError):
-    """The status is 429, 502, 503 or 504, which is no fault of the record."""
+    """The status is 429, 502, 503, 504, or 403 with a time to wait, which is no fault of the record."""
 
     attempts = 3
 
@@ -41,3 +41,15 @@ class HttpTimeoutError(HttpError, TimeoutError):
 
 class HttpResponseError(HttpError):
     """The response is not what it claims to be, or leads where we do not go."""
+
+
+class HttpPagingError(HttpResponseError):
+    """`paginate` does not fit the pages that the server sends."""
+
+    permanent = True
+
+
+class HttpNotReadyError(HttpError):
+    """`until` did not come to hold within `give_up_after`."""
+
+    permanent = True

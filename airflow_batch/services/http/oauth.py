@@ -14,7 +14,8 @@ import msgspec
 
 from airflow_batch.services.http.errors import HttpError, HttpLoginError, HttpUnavailableError
 from airflow_batch.services.http.messages import Request
-from airflow_batch.services.http.transport import Route, Transport
+from airflow_batch.services.http.routes import Route
+from airflow_batch.services.http.transport import Transport
 from airflow_batch.services.http.urls import Url
 from airflow_batch.services.secrets import Secrets
 from airflow_batch.values import decode

@@ -1,73 +1,126 @@
-"""Finds each page's items and the next page, and notices when pages never end."""
+"""Finds each page's items and the next page, and notices when pages never end, or end too soon."""
 
-import re
-from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
-from airflow_batch.services.http.errors import HttpResponseError
-from airflow_batch.services.http.urls import Url
-from airflow_batch.values import kind_of, preview
+from airflow_batch.services.http.errors import HttpPagingError
+from airflow_batch.services.http.formulas import ResponseFormula
+from airflow_batch.services.http.links import next_link
+from airflow_batch.services.http.messages import Request
+from airflow_batch.services.http.more_pages import sign_of_more
+from airflow_batch.values import encode, kind_of, preview
 
 MAX_PAGES = 1_000_000
 MAX_EMPTY_PAGES = 1_000
 """In a row. Some services do send an empty page or two in the middle."""
+MAX_EQUAL_PAGES = 10
+"""In a row. A server that does not know the parameter sends its first page again and again."""
 
-_NEXT_LINK = re.compile(r'<([^>]*)>[^<]*?\brel\s*=\s*(?:"[^"<]*)?\bnext\b', re.I)
+Lead = str | dict[str, Any]
+"""The next page's URL, or what changes in the request."""
+
+
+@dataclass(frozen=True)
+class Paging:
+    """A stage's `paginate`."""
+
+    items: ResponseFormula
+    next: ResponseFormula
+    in_body: bool = False
 
 
 class Pages:
-    """One walk through the pages that start at `first`."""
+    """One walk through the pages. Each is given to `items` and to `lead`, and then comes `turn`.
 
-    def __init__(self, first: Url, formulas: Mapping[str, Callable[[Any], Any]]) -> None:
-        self._origin = first.origin
-        self._items, self._next = formulas["items"], formulas["next"]
-        self._seen = {hash(first)}
-        self._empty = 0
+    `params` are those of the first request as the stage gave them, so that its numbers are still numbers.
+    """
+
+    def __init__(self, paging: Paging, first: Request, params: dict[str, Any]) -> None:
+        if paging.in_body and not isinstance(first.body, dict):
+            raise HttpPagingError(f'With "in": "body", the body must be an object, but is {kind_of(first.body)}.')
+        self._paging, self._request, self._params = paging, first, first.url.params | params
+        self._seen = {self._identity(first)}
+        self._count = self._empty = self._equal = 0
+        self._last_items: list[Any] = []
 
     @property
     def number(self) -> int:
         return len(self._seen)
 
     def items(self, page: dict[str, Any]) -> list[Any]:
-        items = self._items(page)
+        items = self._paging.items(self._root(page))
         if items is None and (page["status_code"] == 204 or page["status_code"] >= 300):
             items = []
         if not isinstance(items, list):
-            raise HttpResponseError(
+            raise HttpPagingError(
                 f"paginate.items must yield a list, but yields {kind_of(items)} on page {self.number}. It is an "
                 f"expression over {{status_code, headers, body}}, and the body is {preview(page['body'], 200)}"
             )
+        self._count += len(items)
         self._empty = 0 if items else self._empty + 1
+        self._equal = self._equal + 1 if items and items == self._last_items else 1
+        self._last_items = items
         return items
 
-    def lead(self, page: dict[str, Any]) -> str | dict[str, Any] | None:
-        """The next page's URL or parameters, if there is one."""
-        lead = self._next(page)
-        if lead is None or lead is False:
+    def lead(self, page: dict[str, Any]) -> Lead | None:
+        """None on the last page."""
+        lead = self._paging.next(self._root(page))
+        if isinstance(lead, str) and lead.lstrip().startswith("<"):
+            lead = next_link(lead)
+        if lead is False or _is_blank(lead):
+            if self.number == 1 and (sign := sign_of_more(page, self._paging.next.paths)):
+                raise HttpPagingError(f"paginate.next would stop after the first page, which {sign}.")
             return None
-        if isinstance(lead, dict):
-            return None if all(value in (None, "") for value in lead.values()) else lead
-        if not isinstance(lead, str):
-            raise HttpResponseError(
-                f"paginate.next must yield a URL, an object of params or null, but yields {preview(lead)} "
+        if not isinstance(lead, str | dict):
+            raise HttpPagingError(
+                f"paginate.next must yield a URL, an object or null, but yields {preview(lead)} "
                 f"on page {self.number}. For a cursor or a page number, write {{name: expression}}."
             )
-        if lead.startswith("<"):
-            return link[1] if (link := _NEXT_LINK.search(lead)) else None
-        return lead or None
+        return lead
 
-    def turn(self, url: Url, lead: str | dict[str, Any]) -> Url:
-        """The URL of the page after the one at `url`."""
-        url = url.follow(lead) if isinstance(lead, str) else url.with_params(lead)
-        if url.origin != self._origin:
-            problem = f"leads to another host, {url.origin}, than the first page's {self._origin}"
-        elif hash(url) in self._seen:
-            problem = "leads back to a page that has been read"
-        elif self._empty >= MAX_EMPTY_PAGES:
-            problem = f"goes on after {MAX_EMPTY_PAGES:,} empty pages"
-        elif self.number >= MAX_PAGES:
-            problem = f"goes past the limit of {MAX_PAGES:,} pages"
+    def turn(self, answered: Request, lead: Lead) -> Request:
+        """The request for the next page. `answered` is the one for this page, after any redirects."""
+        request = self._request
+        if isinstance(lead, str):
+            request = replace(request, url=answered.url.follow(lead))
+            self._params = request.url.params
+        elif self._paging.in_body:
+            request = request.with_body(_merged(request.body, lead))
         else:
-            self._seen.add(hash(url))
-            return url
-        raise HttpResponseError(f"paginate.next of page {self.number} {problem}. It must yield null on the last page.")
+            request = replace(request, url=answered.url.with_params(lead))
+            self._params = self._params | lead
+        if problem := self._problem(request):
+            raise HttpPagingError(
+                f"paginate.next of page {self.number} {problem}. It must yield null on the last page."
+            )
+        self._seen.add(self._identity(request))
+        self._request = request
+        return request
+
+    def _problem(self, request: Request) -> str | None:
+        if request.url.origin != self._request.url.origin:
+            return f"leads to another host, {request.url.origin}, than the first page's {self._request.url.origin}"
+        if self._identity(request) in self._seen:
+            return "leads back to a page that has been read"
+        if self._equal >= MAX_EQUAL_PAGES:
+            return f"goes on after {MAX_EQUAL_PAGES} pages with the same items, so the server seems to ignore it"
+        if self._empty >= MAX_EMPTY_PAGES:
+            return f"goes on after {MAX_EMPTY_PAGES:,} empty pages"
+        return f"goes past the limit of {MAX_PAGES:,} pages" if self.number >= MAX_PAGES else None
+
+    def _root(self, page: dict[str, Any]) -> dict[str, Any]:
+        request = {"url": self._request.url.text, "params": self._params, "body": self._request.body}
+        return page | {"request": request, "page": self.number, "count": self._count}
+
+    def _identity(self, request: Request) -> int:
+        return hash((request.url, self._paging.in_body and encode(request.body)))
+
+
+def _is_blank(lead: Any) -> bool:
+    return all(map(_is_blank, lead.values())) if isinstance(lead, dict) else lead is None or lead == ""
+
+
+def _merged(old: Any, new: Any) -> Any:
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        return new
+    return old | {name: _merged(old.get(name), value) for name, value in new.items()}

@@ -2,43 +2,25 @@
 
 import asyncio
 import math
-import ssl
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import AsyncIterator, Mapping
+from contextlib import aclosing
 from functools import lru_cache
-from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
+from aiohttp.abc import AbstractStreamWriter
 from yarl import URL
 
-from airflow_batch.errors import LimitError
+from airflow_batch.errors import BatchError, LimitError, ServiceError
+from airflow_batch.services.http.download import Download
 from airflow_batch.services.http.errors import HttpConnectionError, HttpError, HttpTimeoutError
 from airflow_batch.services.http.messages import Request, Response
+from airflow_batch.services.http.multipart import Multipart
+from airflow_batch.services.http.routes import Route
 from airflow_batch.settings import MB, settings
 
 _KEEP_ALIVE = 4
 """Seconds. Many servers close an idle connection after 5, and a POST that meets that moment cannot be repeated."""
 _NEVER_CONNECTED = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, aiohttp.ClientHttpProxyError)
-
-
-@dataclass(frozen=True)
-class Route:
-    """How a server is reached. By default, through the environment's proxy, trusting the system's certificates."""
-
-    tls: ssl.SSLContext | bool = True
-    proxies: Mapping[str, str] = field(default_factory=dict)
-    """By scheme."""
-
-    def proxy(self, origin: str) -> str | None:
-        return self.proxies.get(origin.partition(":")[0]) or _environment_proxy(origin)
-
-
-@lru_cache(maxsize=256)
-def _environment_proxy(origin: str) -> str | None:
-    """aiohttp's own `trust_env` goes to a thread twice for each request, and sends the logins in ~/.netrc."""
-    scheme, _, host = origin.partition("://")
-    proxy = None if proxy_bypass(host) else getproxies().get(scheme)
-    return proxy if proxy is None or "://" in proxy else f"http://{proxy}"
 
 
 class Transport:
@@ -56,29 +38,36 @@ class Transport:
         await self._session.close()
 
     async def send(self, request: Request, credentials: Mapping[str, str], route: Route) -> Response:
+        """The request's timeout covers it all. But while a file goes up or down, it only limits each silence."""
+        origin, limit, answer = request.url.origin, asyncio.timeout(request.timeout), None
+        upload = _Upload(request.content, limit, request.timeout) if isinstance(request.content, Multipart) else None
         try:
-            async with (
-                asyncio.timeout(request.timeout),
-                self._session.request(
-                    request.method,
-                    URL(request.url.text, encoded=True),
-                    headers={**credentials, **request.headers},
-                    data=request.body,
-                    allow_redirects=False,
-                    ssl=route.tls,
-                    timeout=_connect_timeout(request.timeout),
-                    proxy=route.proxy(request.url.origin),
-                ) as answer,
-            ):
-                content = await self._read(answer, request)
-        except (aiohttp.ClientError, OSError) as cause:
-            raise _failure(request, cause) from None
-        headers: dict[str, str] = {}
-        for raw_name, raw_value in answer.raw_headers:
-            name, value = raw_name.decode("latin-1").lower(), raw_value.decode(errors="replace")
-            headers[name] = f"{headers[name]}, {value}" if name in headers else value
-        reason = answer.reason or ""
-        return Response(request, answer.status, reason if reason.isascii() else "", headers, content)
+            try:
+                async with limit:
+                    answer = await self._session.request(
+                        request.method,
+                        URL(request.url.text, encoded=True),
+                        headers={**credentials, **request.headers},
+                        data=upload or request.content,
+                        allow_redirects=False,
+                        ssl=route.tls(origin),
+                        timeout=_connect_timeout(request.timeout),
+                        proxy=route.proxy(origin),
+                    )
+                    response = _head(request, answer)
+                    if (download := _download_of(response)) is None:
+                        response.content = await self._read(answer, request)
+                        return response
+            except (aiohttp.ClientError, OSError) as cause:
+                raise (upload and upload.file_error) or _failure(request, cause) from None
+            finally:
+                if upload:
+                    upload.limit = None
+            response.saved = await _save(download, answer, request)
+            return response
+        finally:
+            if answer is not None:
+                answer.release()
 
     async def _read(self, answer: aiohttp.ClientResponse, request: Request) -> bytes:
         chunks, room = [], self._limit_mb * MB
@@ -87,9 +76,70 @@ class Transport:
             if (room := room - len(chunk)) < 0:
                 raise LimitError(
                     f"The response to {request} is larger than {self._limit_mb} MB. "
-                    "Ask for it in pages with `paginate`, or raise [batch] max_record_mb."
+                    "Use `paginate` or `save_to`, or raise [batch] max_record_mb."
                 )
         return b"".join(chunks)
+
+
+class _Upload(aiohttp.Payload):
+    """Each block that the server takes gives the request its whole timeout again."""
+
+    def __init__(self, multipart: Multipart, limit: asyncio.Timeout, timeout: float) -> None:
+        super().__init__(multipart)
+        self._multipart, self._size, self._timeout = multipart, multipart.size, timeout
+        self.limit: asyncio.Timeout | None = limit
+        self.file_error: BatchError | None = None
+        """aiohttp reports whatever goes wrong in `write` as a lost connection."""
+
+    async def write(self, writer: AbstractStreamWriter) -> None:
+        try:
+            async with aclosing(self._multipart.blocks()) as blocks:
+                async for block in blocks:
+                    if self.limit and not self.limit.expired():
+                        self.limit.reschedule(asyncio.get_running_loop().time() + self._timeout)
+                    await writer.write(block)
+        except BatchError as error:
+            self.file_error = error
+            raise
+
+    def decode(self, encoding: str = "utf-8", errors: str = "strict") -> str:
+        raise TypeError("An upload is only streamed")
+
+
+def _head(request: Request, answer: aiohttp.ClientResponse) -> Response:
+    headers: dict[str, str] = {}
+    for raw_name, raw_value in answer.raw_headers:
+        name, value = raw_name.decode("latin-1").lower(), raw_value.decode(errors="replace")
+        headers[name] = f"{headers[name]}, {value}" if name in headers else value
+    reason = answer.reason or ""
+    return Response(request, answer.status, reason if reason.isascii() else "", headers)
+
+
+def _download_of(response: Response) -> Download | None:
+    """Where the body goes, unless it is an error's, or says that the file is not ready."""
+    if (download := response.request.download) is None or not 200 <= response.status < 300:
+        return None
+    head = {"status_code": response.status, "headers": response.headers, "body": None}
+    return download if download.condition is None or download.condition(head) else None
+
+
+async def _save(download: Download, answer: aiohttp.ClientResponse, request: Request) -> dict[str, object]:
+    async def chunks() -> AsyncIterator[bytes]:
+        while True:
+            try:
+                async with asyncio.timeout(request.timeout):
+                    chunk = await answer.content.readany()
+            except (aiohttp.ClientError, OSError) as cause:
+                raise _failure(request, cause) from None
+            if not chunk:
+                return
+            yield chunk
+
+    try:
+        return await download.save(chunks(), answer.content_length)
+    except ServiceError as error:
+        request.mark_as_done(error)
+        raise
 
 
 @lru_cache(maxsize=16)

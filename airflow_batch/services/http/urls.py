@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple, Self
-from urllib.parse import quote, unquote, unquote_plus, urlencode, urljoin, urlsplit
+from urllib.parse import parse_qs, quote, unquote, unquote_plus, urlencode, urljoin, urlsplit
 
 from airflow_batch.services.http.errors import HttpRequestError
 from airflow_batch.values import LazyList, preview, to_text
@@ -45,15 +45,19 @@ def is_absolute(url: str) -> bool:
     return _ABSOLUTE.match(url) is not None
 
 
-def form(params: Mapping[str, Any]) -> str:
-    """A query string. A list repeats its name, and null is left out."""
-    pairs = [
-        (name, to_text(value))
-        for name, given in params.items()
+def form_fields(fields: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    """The names and values of a query or a form. A list repeats its name, and null is left out."""
+    return [
+        (name, value)
+        for name, given in fields.items()
         for value in (given if isinstance(given, list | LazyList) else [given])
         if value is not None
     ]
-    return urlencode(pairs, quote_via=quote)
+
+
+def form(params: Mapping[str, Any]) -> str:
+    """A query string."""
+    return urlencode([(name, to_text(value)) for name, value in form_fields(params)], quote_via=quote)
 
 
 class Url(NamedTuple):
@@ -80,6 +84,12 @@ class Url(NamedTuple):
         """The URL with these parameters in place of any of the same names."""
         kept = [pair for pair in self.query.split("&") if unquote_plus(pair.partition("=")[0]) not in params]
         return self._replace(query="&".join(filter(None, [*kept, form(params)])))
+
+    @property
+    def params(self) -> dict[str, Any]:
+        """Each is a text, or a list of them if its name is repeated."""
+        found = parse_qs(self.query, keep_blank_values=True)
+        return {name: values[0] if len(values) == 1 else values for name, values in found.items()}
 
     @property
     def text(self) -> str:
