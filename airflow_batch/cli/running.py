@@ -90,9 +90,10 @@ def _finish(run: Run, work_dir: str | None, workers: int | None) -> None:
     redrive_hint = f"To run again what failed: airflow-batch redrive {shlex.join(options)}"
     stdout = reserve_stdout()
     try:
-        result = LocalRunner(run, workers or cores(), watching, can_fork=True).finish()
-        if closing_table(run, errors=True):
-            say(redrive_hint)
+        with run.store.exclusively(run.folder):
+            result = LocalRunner(run, workers or cores(), watching, can_fork=True).finish()
+            if closing_table(run, errors=True):
+                say(redrive_hint)
         small = json_within(result, MB)
         with suppress(BrokenPipeError), stdout:  # Its reader, such as `head`, has seen enough.
             stdout.writelines(json_pieces(result) if small is None else [indented(small)])

@@ -142,8 +142,8 @@ class ListWriter(Protocol):
 
     def extend(self, items: Iterable[Any]) -> None: ...
 
-    def add_lines(self, lines: bytes, count: int) -> None:
-        """Adds `count` items that are JSON Lines already."""
+    def add_lines(self, lines: bytes, count: int, short_numbers: bool = False) -> None:
+        """Adds `count` items that are JSON Lines already. `short_numbers` promises that floats hold all numbers."""
 
     def finish(self, columns: Columns | None = None) -> list[Any] | LazyList:
         """The list. Outside a loop, it remembers the `columns`."""

@@ -59,6 +59,11 @@ class Store(ABC):
     def delete(self, key: str) -> None:
         """Removes a file or a whole folder, if it exists."""
 
+    @contextmanager
+    def exclusively(self, folder: str) -> Iterator[None]:
+        """Promises that only this process and its children write below `folder`, which may save a store requests."""
+        yield
+
     def address(self, key: str) -> str:
         """Where a key is, as a path or URL that `write_file` understands."""
         return f"{self.location}/{self._checked(key)}"

@@ -224,3 +224,13 @@ def test_records_come_back_as_they_came(tmp_path, forced):
     with spilling(forced):
         run({"stages": stages}, tmp_path, files={"a.jsonl": "\n".join(lines * 2)})
     assert (tmp_path / "b.jsonl").read_text().splitlines() == [lines[2], lines[0], lines[1]]
+
+
+def test_long_numbers_keep_their_digits_through_stored_lists(tmp_path):
+    lines = [f'{{"k": 0.1000000000000000000{digit}, "pad": "{"x" * 70_000}"}}' for digit in (2, 1)]
+    stages = [
+        stage("read", "read_file", {"path": "a.jsonl"}),
+        stage("s", "sort", {"items": "{{stages.read.output}}", "by": ["k"]}),
+    ]
+    pipeline = {"stages": stages, "result": "{{stages.s.output[*].to_string(k)}}"}
+    assert run(pipeline, tmp_path, files={"a.jsonl": "\n".join(lines)}) == [f"0.1000000000000000000{d}" for d in (1, 2)]

@@ -1,12 +1,14 @@
 """How many requests a work store on S3 makes, and that what it caches never changes."""
 
+import os
 from functools import partial
+from random import Random
 from unittest.mock import patch
 
 import pytest
 
 from airflow_batch.errors import BatchError
-from airflow_batch.store import open_store
+from airflow_batch.store import open_store, view
 from airflow_batch.store.local import LocalStore
 from airflow_batch.store.remote import WRITTEN_ONCE
 from tests.support.running import RUN_ID, loop, python, run, stage
@@ -78,3 +80,41 @@ def test_the_engine_never_changes_a_file_that_is_cached(tmp_path):
             run(pipeline, tmp_path, files={"a.jsonl": "1\n2\n3\n"})
         assert run(pipeline, tmp_path, files={"mended": ""}, run_id=RUN_ID) == [1, 2, 3]
     assert {len(versions) for key, versions in contents.items() if WRITTEN_ONCE.fullmatch(key)} == {1}
+
+
+def test_a_folder_that_one_process_has_to_itself_gives_the_same_answers(store, tmp_path, monkeypatch):
+    monkeypatch.setattr(view, "LIFETIME_SECONDS", 3600)
+    random, model = Random(1), open_store(str(tmp_path))
+    keys, folders = ["r/a/1", "r/a/12", "r/ab/1", "r/b/c/1", "s/1"], ["r/a", "r/ab", "r/b", "r/b/c", "r"]
+    with store.exclusively("r"):
+        for step in range(120):
+            key, folder, choice = random.choice(keys), random.choice(folders), random.random()
+            if choice < 0.3:
+                store.put(key, b"%d" % step), model.put(key, b"%d" % step)
+            elif choice < 0.4:
+                store.delete(gone := random.choice([key, folder])), model.delete(gone)
+            else:
+                names = sorted({each[len(folder) + 1 :].partition("/")[0] for each in model.sizes(folder)})
+                assert (store.get(key), store.names(folder)) == (model.get(key), names)
+
+
+def test_nothing_is_asked_twice_of_such_a_folder_until_the_process_forks(store, requests, monkeypatch):
+    monkeypatch.setattr(view, "LIFETIME_SECONDS", 3600)
+    with store.exclusively("r"):
+        assert store.names("r/a") == []
+        store.put("r/a/1", b"1")
+        assert (store.names("r/a"), store.get("r/a/1"), requests) == (["1"], b"1", ["ListObjectsV2", "PutObject"])
+        if not (child := os.fork()):
+            os._exit(0)
+        os.waitpid(child, 0)
+        open_store(store.location).put("r/a/1", b"2")
+        assert store.get("r/a/1") == b"2"
+
+
+def test_a_short_run_makes_few_requests(store, requests, tmp_path, monkeypatch):
+    monkeypatch.setattr(view, "LIFETIME_SECONDS", 3600)
+    each = loop(stage("same", "json_transform"), items="{{stages.read.output}}")
+    save = stage("save", "write_file", {"data": "{{stages.each.output}}", "path": "b.jsonl"})
+    pipeline = {"stages": [stage("read", "read_file", {"path": "a.jsonl"}), *each, save]}
+    assert run(pipeline, tmp_path, files={"a.jsonl": "1\n" * 10}, store=store)["count"] == 10
+    assert len(requests) <= 84

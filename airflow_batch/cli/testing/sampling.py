@@ -69,7 +69,7 @@ class _ShortList:
             self.is_cut = True
             raise _EnoughError
 
-    def add_lines(self, lines: bytes, count: int) -> None:
+    def add_lines(self, lines: bytes, count: int, short_numbers: bool = False) -> None:
         self.extend(decode_lines(lines))
 
     def finish(self, columns: Columns | None = None) -> list[Any] | LazyList:

@@ -60,6 +60,7 @@ class Distinct(Component):
             keys.append(item_key(f"keep.{keep}", unquote(rank)))
 
         def run(items: Any, key: ItemKey, rank: ItemKey | None = None) -> Any:
-            return list_of(distinct(items, key, rank, descending=keep in ("last", "max")), context, columns_of(items))
+            lines = distinct(items, key, rank, descending=keep in ("last", "max"))
+            return list_of(lines, context, columns_of(items), items)
 
         return Compute(invoke(run, as_array(context.trees["items"], "items"), *keys))

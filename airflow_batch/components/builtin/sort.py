@@ -57,6 +57,6 @@ class Sort(Component):
         ]
 
         def run(items: Any, *by: ItemKey) -> Any:
-            return list_of(sort(items, list(zip(by, descending, strict=True))), context, columns_of(items))
+            return list_of(sort(items, list(zip(by, descending, strict=True))), context, columns_of(items), items)
 
         return Compute(invoke(run, as_array(context.trees["items"], "items"), *keys))

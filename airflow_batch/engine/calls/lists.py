@@ -19,7 +19,7 @@ class PlainList:
     def extend(self, items: Iterable[Any]) -> None:
         self._items.extend(items)
 
-    def add_lines(self, lines: bytes, count: int) -> None:
+    def add_lines(self, lines: bytes, count: int, short_numbers: bool = False) -> None:
         self._items.extend(decode_lines(lines))
 
     def finish(self, columns: Columns | None = None) -> list[Any]:
@@ -59,8 +59,8 @@ class _WatchedWriter:
     def extend(self, items: Iterable[Any]) -> None:
         self._writer.extend(items)
 
-    def add_lines(self, lines: bytes, count: int) -> None:
-        self._writer.add_lines(lines, count)
+    def add_lines(self, lines: bytes, count: int, short_numbers: bool = False) -> None:
+        self._writer.add_lines(lines, count, short_numbers)
 
     def finish(self, columns: Columns | None = None) -> list[Any] | LazyList:
         if isinstance(items := self._writer.finish(columns if self._factory.keeps_columns else None), LazyList):

@@ -81,6 +81,10 @@ class LocalRunner:
 
     def finish(self) -> Any:
         """Runs each stage that has not yet succeeded, and returns the run's result."""
+        with self.run.store.exclusively(self.run.folder):
+            return self._finish()
+
+    def _finish(self) -> Any:
         run, stages = self.run, self.run.pipeline.stages
         to_do = run.pipeline.downstream({stage.id for stage in stages.values() if is_due(run, stage)})
         errors: dict[str, str | None] = {}

@@ -1,5 +1,6 @@
 """The interface through which every stage outside a loop is run: split, run each range, collect."""
 
+import gc
 import logging
 import pkgutil
 import time
@@ -143,3 +144,14 @@ def failing_as(stage: Stage, attempt: Attempt) -> Iterator[None]:
         with suppress(StoreError):
             attempt.end(Outcome("", error=str(error)))
         raise
+
+
+@contextmanager
+def fewer_collections() -> Iterator[None]:
+    """Records hold no cycles, but by default every few hundred of them would set off a search for some."""
+    before = gc.get_threshold()
+    gc.set_threshold(100_000, *before[1:])
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)

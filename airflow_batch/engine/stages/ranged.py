@@ -1,14 +1,11 @@
 """What the stages that run in ranges share. A new kind of ranged stage is one subclass of `RangedRunner`."""
 
-import gc
 import logging
 import time
 from abc import abstractmethod
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, ClassVar, Generic, TypeVar
 
-from airflow_batch.engine.stages.base import Capacity, RangeResult, StageRunner, failing_as, naming
+from airflow_batch.engine.stages.base import Capacity, RangeResult, StageRunner, failing_as, fewer_collections, naming
 from airflow_batch.engine.state.commits import StageCommits
 from airflow_batch.engine.state.journal import RangeState, sweep
 from airflow_batch.engine.state.outcomes import Outcome
@@ -66,7 +63,7 @@ class RangedRunner(StageRunner, Generic[_Plan]):
 
     def run_range(self, number: int, capacity: Capacity) -> RangeResult:
         plan = self._required_plan()
-        with naming(self.stage), _fewer_collections():
+        with naming(self.stage), fewer_collections():
             if number >= len(plan.ranges) or self._is_outdated(plan):
                 log.info("Stage %r has changed since it was split, so its last task will run it again.", self.stage.id)
                 return RangeResult(Counts(), Counts(), stopped=True)
@@ -122,14 +119,3 @@ class RangedRunner(StageRunner, Generic[_Plan]):
         summary.info("Stage %r: %s.", self.stage.id, commits.counts)
         for group in commits.errors:
             summary.info("  %s", group)
-
-
-@contextmanager
-def _fewer_collections() -> Iterator[None]:
-    """Records hold no cycles, but by default every few hundred of them would set off a search for some."""
-    before = gc.get_threshold()
-    gc.set_threshold(100_000, *before[1:])
-    try:
-        yield
-    finally:
-        gc.set_threshold(*before)

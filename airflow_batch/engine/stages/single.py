@@ -10,7 +10,7 @@ from airflow_batch.engine.calls.runtime import Runtime
 from airflow_batch.engine.error_groups import grouped, merged
 from airflow_batch.engine.run import trees_of
 from airflow_batch.engine.scope import Scope
-from airflow_batch.engine.stages.base import Capacity, StageRunner, failing_as, runner_of
+from airflow_batch.engine.stages.base import Capacity, StageRunner, failing_as, fewer_collections, runner_of
 from airflow_batch.engine.state.outcomes import Outcome
 from airflow_batch.engine.state.progress import CallProgress
 from airflow_batch.lists.writing import ListWriter
@@ -26,7 +26,7 @@ class SingleRunner(StageRunner):
             if self.is_skipped():
                 return attempt.end(outcome, **dict.fromkeys(stage.reports))
             lists = ListFactory(partial(ListWriter, self.store, attempt.folder), keeps_columns=True)
-            with ExitStack() as watchers:
+            with fewer_collections(), ExitStack() as watchers:
                 for earlier in run.pipeline.upstream(stage) if stage.has_effects else ():
                     watchers.enter_context(runner_of(run, earlier).watching_for_own_changes())
                 report = call_once(

@@ -21,6 +21,7 @@ from airflow_batch.expressions import (
 )
 from airflow_batch.expressions.streams import Array, Block
 from airflow_batch.expressions.tree import ROOT, Symbol, invoke, local
+from airflow_batch.lists.stored import StoredList
 from airflow_batch.values import LazyList, blocks_of, decode_lines, encode_lines, lines_decoder
 
 
@@ -60,6 +61,11 @@ def columns_of(items: Array) -> Columns | None:
     return items.columns if isinstance(items, LazyList) else None
 
 
+def has_short_numbers(items: Array) -> bool:
+    """Whether floats are known to hold all the numbers of a list, which saves searching it for long ones."""
+    return isinstance(items, StoredList) and items.short_numbers
+
+
 def lines_of(items: Array) -> Iterator[bytes]:
     return filter(None, items.lines() if isinstance(items, LazyList) else map(encode_lines, blocks_of(items)))
 
@@ -67,8 +73,9 @@ def lines_of(items: Array) -> Iterator[bytes]:
 def keyed_lines(items: Array, keys: Sequence[ItemKey]) -> Iterator[tuple[bytes, list[Block]]]:
     """Chunk by chunk, the items as JSON Lines, and each key's values for them."""
     if isinstance(items, LazyList):
-        whole = any(key.fields is None for key in keys)
-        decode = decode_lines if whole else _decoder(frozenset().union(*(key.fields or () for key in keys)))
+        fields = frozenset().union(*(key.fields or () for key in keys))
+        is_whole = any(key.fields is None for key in keys)
+        decode = decode_lines if is_whole else _decoder(fields, has_short_numbers(items))
         chunks = ((lines, decode(lines)) for lines in lines_of(items))
     else:
         chunks = ((encode_lines(block), block) for block in blocks_of(items))
@@ -81,10 +88,11 @@ def keyed_lines(items: Array, keys: Sequence[ItemKey]) -> Iterator[tuple[bytes, 
 
 
 @lru_cache(maxsize=64)
-def _decoder(fields: frozenset[str]) -> Callable[[bytes], Block]:
+def _decoder(fields: frozenset[str], short_numbers: bool) -> Callable[[bytes], Block]:
     if not all(name.isprintable() and '"' not in name and "\\" not in name for name in fields):
         return decode_lines  # msgspec compares the names of fields as they are spelt.
-    decode_fields = lines_decoder(TypedDict("Fields", dict.fromkeys(fields, Any), total=False))  # type: ignore[operator]
+    kind = TypedDict("Fields", dict.fromkeys(fields, Any), total=False)  # type: ignore[misc]
+    decode_fields = msgspec.json.Decoder(kind).decode_lines if short_numbers else lines_decoder(kind)
 
     def decode(lines: bytes) -> Block:
         with suppress(msgspec.ValidationError):  # Some item is no object.
