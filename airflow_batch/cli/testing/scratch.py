@@ -25,7 +25,8 @@ class OverlayStore(LocalStore):
         self._below = below
 
     def open(self, key: str) -> BufferedReader | None:
-        return super().open(key) or self._below.open(key)
+        # A dry run takes nothing from a run that is under way, so that run's claims must not turn it away.
+        return super().open(key) or (None if key.startswith("claims/") else self._below.open(key))
 
     def names(self, folder: str) -> list[str]:
         return sorted({*super().names(folder), *self._below.names(folder)})
