@@ -49,6 +49,9 @@ def test_commands_print_what_is_shown(page, tmp_path):
 
 @having("json")
 def test_pipelines_are_valid_and_those_that_need_nothing_run(page, tmp_path):
+    for name, text in re.findall(r"^With the file `(.+)`:\n\n```\w*\n((?s:.*?))^```", page.read_text(), re.M):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)  # An example may include it.
+        (tmp_path / name).write_text(text)
     for language, name, text in blocks(page):
         if language == "json" and isinstance(document := json.loads(text), dict) and "stages" in document:
             assert parse_pipeline(text, tmp_path / "example.pipeline.json").stages

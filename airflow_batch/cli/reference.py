@@ -15,6 +15,7 @@ from pydantic import BaseModel
 from airflow_batch.components.base import Expression, Verbatim
 from airflow_batch.expressions import FUNCTIONS
 from airflow_batch.pipeline.configs import defaults_to_current, mark_of
+from airflow_batch.pipeline.descriptions import descriptions
 from airflow_batch.pipeline.json_schema import config_models, model_schema
 from airflow_batch.pipeline.shapes import fields_of, models_in
 
@@ -80,7 +81,7 @@ def _config_rows(model: type[BaseModel], prefix: str = "") -> Iterator[tuple[str
         else:
             value = field.get_default(call_default_factory=True)
             default = "" if value is None else f"`{_compact(value)}`"
-        yield f"`{prefix}{key}`", kind, default, field.description or ""
+        yield f"`{prefix}{key}`", kind, default, descriptions(model).get(key, "")
         for inner in models_in(field.annotation) if not prefix else ():
             yield from _config_rows(inner, f"{key}.")
 

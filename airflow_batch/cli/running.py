@@ -11,6 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from airflow_batch.cli.terminal import closing_table, logging_to_stderr, reserve_stdout, say, watching
+from airflow_batch.cli.times import schedule_at
 from airflow_batch.engine.recovery.claims import running_locally
 from airflow_batch.engine.run import Run
 from airflow_batch.engine.runners.local import LocalRunner, open_run, redriven
@@ -41,6 +42,7 @@ def run(
     file: File,
     input_file: InputFile = None,
     settings: Settings = None,
+    logical_date: LogicalDate = None,
     run_id: Annotated[
         str | None, typer.Option(metavar="ID", help="Names the run. An unfinished one of that name is resumed.")
     ] = None,
@@ -51,13 +53,18 @@ def run(
     """Run a pipeline here, without Airflow, and print its result as JSON."""
     logging_to_stderr()
     pipeline = load_pipeline(file)
-    given = given_input(pipeline, input_file, settings or [])
+    given, schedule = given_input(pipeline, input_file, settings or []), schedule_at(logical_date, pipeline)
     run_id = run_id or f"local__{datetime.now(UTC):%Y-%m-%dT%H.%M.%S}-{os.urandom(2).hex()}"
     store = open_store(work_dir, create=True)
-    if given is not None and not restart and StoredRun.find(store, pipeline.name, run_id):
-        offer_input(run_id, pipeline, given)
+    if not restart and (stored := StoredRun.find(store, pipeline.name, run_id)):
+        if logical_date and stored.manifest.schedule.logical_date != schedule.logical_date:
+            raise InvalidInputError(
+                f"Run {run_id!r} has another logical date. Use another --run-id, or --restart to drop its work."
+            )
+        if given is not None:
+            offer_input(run_id, pipeline, given)
     with running_locally(store, pipeline, run_id):
-        _finish(open_run(store, pipeline, run_id, given, restart=restart), work_dir, workers)
+        _finish(open_run(store, pipeline, run_id, given, restart=restart, schedule=schedule), work_dir, workers)
 
 
 def redrive(

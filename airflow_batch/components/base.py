@@ -223,7 +223,7 @@ class Component(BaseModel):
     Most define `run`. One that keeps state between records, or that can be compiled, overrides `bind` instead.
     """
 
-    model_config = ConfigDict(extra="forbid", strict=True, defer_build=True, use_attribute_docstrings=True)
+    model_config = ConfigDict(extra="forbid", strict=True, defer_build=True)
 
     example: ClassVar[dict[str, Any]] = {}
     """`stages` that show it at work and their `result`, with the `input` and `files` that they need."""

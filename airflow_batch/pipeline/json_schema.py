@@ -8,6 +8,7 @@ from pydantic.json_schema import GenerateJsonSchema
 from airflow_batch.components.base import Expression, Verbatim
 from airflow_batch.components.registry import component_names, find_component
 from airflow_batch.pipeline.configs import mark_of
+from airflow_batch.pipeline.descriptions import descriptions
 from airflow_batch.pipeline.shapes import fields_of
 from airflow_batch.pipeline.spec import PipelineSpec
 
@@ -18,6 +19,13 @@ _ANNOTATIONS = ("description", "default")
 class _Generator(GenerateJsonSchema):
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
+
+    def model_schema(self, schema: Any) -> dict[str, Any]:
+        generated = super().model_schema(schema)
+        for key, text in descriptions(schema["cls"]).items():
+            if key in generated.get("properties", ()):
+                generated["properties"][key]["description"] = text
+        return generated
 
 
 def config_models() -> dict[str, type[BaseModel]]:

@@ -14,7 +14,7 @@ def _since_format_2() -> Any:
 
 
 class Spec(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True, defer_build=True, use_attribute_docstrings=True)
+    model_config = ConfigDict(extra="forbid", strict=True, defer_build=True)
 
 
 class Retry(Spec):

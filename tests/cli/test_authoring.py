@@ -94,7 +94,7 @@ def test_the_generated_docs_are_current():
 
 
 def test_the_format_pages_examples_are_valid():
-    whole, bulk = re.findall(r"```json\n(.*?)```", (DOCS / "format.md").read_text(encoding="utf-8"), re.DOTALL)
+    whole, _, bulk = re.findall(r"```json\n(.*?)```", (DOCS / "format.md").read_text(encoding="utf-8"), re.DOTALL)
     document = json.loads(whole)
     document["stages"][0]["config"]["loop_stages"].append("send")
     document["stages"].append(json.loads(bulk))

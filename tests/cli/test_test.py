@@ -128,8 +128,8 @@ def test_a_file_for_each_distinct_path_is_written_to_the_scratch_folder_too(test
 
 
 def test_handlers_run_and_retries_and_rate_limits_do_not_wait(tested):
-    slow = {"retry": {"attempts": 3, "delay": "1d", "on": ["Busy"]}, "rate_limit": "1/d"}
-    mocks = {"charge": [{"times": 2, "error": "later", "error_type": "Busy"}, {"output": 20}]}
+    slow = {"retry": {"attempts": 3, "delay": "1d", "on": ["BusyError"]}, "rate_limit": "1/d"}
+    mocks = {"charge": [{"times": 2, "error": "later", "error_type": "BusyError"}, {"output": 20}]}
     stages = loop(CHARGE | slow, python("own", lambda number: number + 1), items=[1, 2])
 
     tested(stages, {"mocks": mocks, "expect": {"result": [21, 21], "that": "length(calls.charge) == 4"}})

@@ -108,6 +108,13 @@ def test_a_run_that_would_fail_is_told_and_all_records_are_still_shown(tried):
     assert {"t 1.0", "A run would stop here: 1 failed, and this loop allows 0.", "A run would fail."} <= set(shown)
 
 
+def test_a_record_that_fails_before_any_stage_is_shown(tried):
+    shown = tried(loop(transform("t", "id"), items=[{"id": 1}, {"id": None}], key="id"), status=1)
+
+    assert shown[0] == "each (foreach) 2 records: 1 succeeded, 1 failed"
+    assert any(line.startswith("#1 failed") and "key" in line for line in shown)
+
+
 def test_sources_are_read_no_further_than_the_sample(tried):
     def endless():
         yield from range(10**12)
@@ -151,12 +158,28 @@ def test_a_logical_date_starts_the_interval(tmp_path, schedule, date, interval):
     assert (found.logical_date, found.data_interval_start, found.data_interval_end) == (interval[0], *interval)
 
 
+def test_run_takes_a_logical_date_and_keeps_it(tmp_path):
+    lay_out(
+        {"stages": [stage("t", "json_transform", {"data": "{{ run.data_interval_end }}"})], "schedule": "@daily"},
+        tmp_path,
+    )
+    command, arguments = CommandLine(tmp_path), ("run", "test.pipeline.json", "--run-id", "a", "--logical-date")
+
+    assert command(*arguments, "2026-01-31")[0] == '"2026-02-01T00:00:00Z"\n'
+    assert "another logical date" in command(*arguments, "2026-02-01", status=2)[1]
+
+
 HANDLER = """from pathlib import Path
 def touch(record):
     Path(__file__).with_name("touched").write_text("x")
 def pure(record):
     return record
 """
+
+
+def remembering(items):
+    config = {"key": "id", "remember": {"removals": True, "max_removed_percent": 100}}
+    return loop(stage("note", "logger", {"message": "{{ record.change }}"}), id="new", items=items, **config)
 
 
 def every_component(url):
@@ -182,6 +205,7 @@ def every_component(url):
         stage("missing", "sql", {"sqlite": "new/missing.db", "query": "SELECT 1"}),
         stage("rows", "sql", {"conn_id": "pg", "query": "SELECT * FROM generate_series(1, 100000)"}),
         stage("purge", "sql", {"conn_id": "pg", "query": "WITH gone AS (DELETE FROM rows RETURNING id) TABLE gone"}),
+        stage("download", "http_request", {"url": f"{url}/get", "save_to": "saved.json"}),
         stage("list", "list_files", {"path": "*.csv"}),
         stage("save", "write_file", {"path": "rows.csv", "data": ALL}, effects=False),
         stage("move", "move_file", {"from": "rows.csv", "to": "done/"}),
@@ -191,6 +215,9 @@ def every_component(url):
         stage("distinct", "distinct", {"items": ALL, "key": "id"}),
         stage("join", "join", {"left": ALL, "right": ALL, "on": "id", "as": "same"}),
         stage("split", "write_file", {"path": "by/{{ item.id }}.csv", "data": ALL}),
+        stage("table", "write_table", {"conn_id": "pg", "table": "rows", "mode": "replace", "data": ALL}),
+        stage("local", "write_table", {"sqlite": "shop.db", "table": "more", "data": ALL}),
+        *remembering(ALL),
         transform("last", "`1`"),
     ]
 
@@ -207,7 +234,11 @@ def test_it_leaves_every_server_database_file_and_the_work_store_as_they_were(tm
         keys = {"input": {"properties": {"token": {"writeOnly": True}}}, "watermark": {"initial": 0, "next": 2}}
         command, stages = CommandLine(tmp_path), every_component(server.url)
         command.environment["AIRFLOW_CONN_PG"] = postgres.connection()
-        lay_out({"stages": [READ], "watermark": {"initial": 0, "next": 1}}, tmp_path, files)
+        lay_out(
+            {"stages": remembering([{"id": 1, "total": 10}, {"id": 9}]), "watermark": {"initial": 0, "next": 1}},
+            tmp_path,
+            files,
+        )
         command("run", "test.pipeline.json")
         lay_out({"stages": stages, **keys}, tmp_path)
         before = snapshot()
@@ -217,6 +248,7 @@ def test_it_leaves_every_server_database_file_and_the_work_store_as_they_were(tm
         assert snapshot() == before
         assert [seen.method for seen in server.seen] == ["GET", "GET"]
         assert postgres.execute("SELECT * FROM rows") == [(0,)]
+    assert "new (foreach)  2 records: 1 succeeded, 1 done by an earlier run" in out
     assert {each["component"] for each in stages} == set(component_names()), "Add the new component above."
     assert "2 of touch, 2 of delete, 2 of insert, 2 of write, 2 of shared__in, 1 of bulk" in out
     assert ("stopped" in out, "hunter2" in out + err, "watermark  is 1," in out) == (False, False, True)

@@ -3,7 +3,9 @@ from unittest.mock import ANY
 import pytest
 
 from airflow_batch.pipeline import pipeline_schema
+from airflow_batch.pipeline.descriptions import descriptions
 from airflow_batch.pipeline.json_schema import config_models
+from airflow_batch.pipeline.shapes import fields_of
 from airflow_batch.schemas import Schema
 from tests.support.running import lay_out, run
 
@@ -23,7 +25,7 @@ def test_the_example_is_valid_and_the_config_is_described(name, tmp_path):
     pipeline, files = {"stages": MODELS[name].example["stages"]}, MODELS[name].example.get("files")
     assert name in [stage.component for stage in lay_out(pipeline, tmp_path, files).spec.stages]
     assert list(Schema(pipeline_schema()).violations(pipeline)) == []
-    assert [key for key, field in MODELS[name].model_fields.items() if not field.description] == []
+    assert descriptions(MODELS[name]).keys() == fields_of(MODELS[name]).keys()
 
 
 @pytest.mark.parametrize("name", [name for name, model in MODELS.items() if "result" in model.example])

@@ -36,7 +36,8 @@ def with_members(stage: Stage, **members: Any) -> Stage:
 
 def standing_in(stage: Stage, bind: Callable[[StageContext], Operation]) -> Stage:
     """The stage with `bind` in place of its component's. Nothing of the component is set up, imported or called."""
-    methods = {"bind": staticmethod(bind), "has_hooks": staticmethod(Component.has_hooks)}
+    functions: dict[str, Any] = {"bind": bind, "has_hooks": Component.has_hooks, "leaves_value": Component.leaves_value}
+    methods = {name: staticmethod(function) for name, function in functions.items()}
     return with_members(replace(stage, calls_per_second=None), runner=Component.runner, compiles=False, **methods)
 
 
@@ -52,17 +53,15 @@ def with_settings(stage: Stage, **values: Any) -> Stage:
 
 
 def observable(stage: Stage) -> Stage:
-    """The stage with its calls made one at a time and in this process, and with no long wait for anything."""
+    """The stage with its calls made one at a time, and with no long wait for anything."""
     fields, config = fields_of(stage.component), stage.spec.config
     if stage.loop_stages:
-        return with_settings(stage, max_parallel=1, **{key: 0 for key in ["outage_timeout"] if key in fields})
+        return with_settings(stage, max_parallel=1, outage_timeout=0)
     if "wait" in config and file_fields(stage):
         stage = with_settings(stage, wait=0)
     if "until" in config and "give_up_after" in fields:
         stage = with_settings(stage, give_up_after=_LONGEST_POLL_SECONDS)
-    if not (traits := stage.component.traits(config)).runs_user_code:
-        return stage
-    return with_members(stage, traits=staticmethod(lambda config: replace(traits, runs_user_code=False)))
+    return stage
 
 
 def file_fields(stage: Stage) -> dict[str, bool]:

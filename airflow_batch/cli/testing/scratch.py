@@ -8,8 +8,9 @@ from tempfile import TemporaryDirectory
 from typing import Any
 from uuid import uuid4
 
-from airflow_batch.engine.run import Run, start_run
+from airflow_batch.engine.run import Run
 from airflow_batch.engine.secret_inputs import offer_input
+from airflow_batch.engine.start import start_run
 from airflow_batch.engine.state.manifest import Schedule
 from airflow_batch.expressions.tree import path
 from airflow_batch.pipeline import Pipeline

@@ -40,7 +40,8 @@ class Step:
         return next((record.lacks for record in self.records.values() if record.lacks), None)
 
     def failed_records(self) -> int:
-        return sum(any(step.error for step in record.steps.values()) for record in self.records.values())
+        """Of a loop outside loops."""
+        return len(self.failures or ()) if self.stage.loop_stages else 0
 
 
 @dataclass

@@ -134,7 +134,7 @@ class Tracer:
         config = parse_config(ForEach, {"items": [], "loop_stages": [], **limits})
         limit = FailureLimit.of(config, step.total)
         step.allowed_failures = limit.allowed if limit.all_may_fail else min(limit.allowed, max(step.total - 1, 0))
-        return first
+        return first if step.total > self._limit else items  # A whole list keeps its columns, and so their checks.
 
     def _reaches(self, stage: Stage, index: int, value: Any, *watched: Any) -> bool:
         records = self._latest[self._loop_of[stage.id]].records

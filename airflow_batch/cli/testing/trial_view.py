@@ -62,7 +62,8 @@ class TrialView:
         if isinstance(step.output, list) and step.began and not (step.stage.loop_stages or step.error):
             for item in step.output[: None if self._full else _SHOWN_ITEMS]:
                 self._line(_INDENT, (_json(item), "dim"))
-        for failure in (step.failures or []) if not step.stage.loop_stages else ():
+        # A malformed row, or a record that failed before any stage, as one without its key does.
+        for failure in (each for each in step.failures or () if each["index"] not in step.records):
             self._line(_INDENT, (f"#{failure['index']} failed", "red"), f"  {failure['message']}", whole=True)
 
     def _step(self, indent: str, name: Text, step: Step) -> None:
@@ -159,7 +160,9 @@ def _needs(stage_id: str) -> str:
 
 def _counts(loop: Step) -> str:
     counts = Counter(map(_fate, loop.records.values()))
-    counts["skipped as done before"] = (loop.stats or {}).get("skipped", 0)
+    if loop.stats:  # The probes see neither those that were done before nor those that failed ahead of them.
+        counts["failed"] = loop.stats["failed"]
+        counts["done by an earlier run"] = loop.stats["total"] - counts.total()
     total, taken = loop.total or 0, counts.total()
     amount = f"{f'{taken:,} of ' * (taken < total)}{total:,} {plural('record', total)}"
     return ": ".join(filter(None, [amount, ", ".join(f"{count} {fate}" for fate, count in counts.items() if count)]))
