@@ -51,7 +51,7 @@ def _csv(records: Any, columns: dict[str, None]) -> Iterator[bytes]:
 
     def write() -> None:
         with os.fdopen(writing, "wb") as stream:
-            csv_writing.write(records, stream, WriteOptions("csv", columns))
+            csv_writing.write(records, stream, WriteOptions("csv", columns, is_settled=True))
 
     with ThreadPoolExecutor(1) as pool, os.fdopen(reading, "rb") as pipe:
         written = pool.submit(write)
