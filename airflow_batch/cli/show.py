@@ -11,12 +11,12 @@ from msgspec import UNSET
 
 from airflow_batch.cli.running import File, WorkDir
 from airflow_batch.cli.terminal import say
-from airflow_batch.engine.search.finding import Search, stage_ids
-from airflow_batch.engine.search.records import Record, RecordOutcome, records_of
+from airflow_batch.engine.search.finding import Search, records_of, stage_ids
+from airflow_batch.engine.search.records import Record, Selection
 from airflow_batch.engine.state.manifest import StoredRun
 from airflow_batch.engine.state.outcomes import latest_outcome
 from airflow_batch.engine.status import StageStatus, statuses_in_one_process
-from airflow_batch.errors import BatchError, did_you_mean
+from airflow_batch.errors import BatchError, did_you_mean, plural
 from airflow_batch.pipeline import InvalidInputError, pipeline_name
 from airflow_batch.store import open_store
 from airflow_batch.values import encode, preview
@@ -37,7 +37,7 @@ def show(
     by: Annotated[
         By | None, typer.Option(help="Take TEXT only as this. Default: as a key, or else as both others.")
     ] = None,
-    outcome: Annotated[RecordOutcome | None, typer.Option(help="List the records with this outcome.")] = None,
+    outcome: Annotated[Selection | None, typer.Option(help="List the records with this outcome.")] = None,
     stage: Annotated[str | None, typer.Option(metavar="ID", help="Only this loop, reader or load.")] = None,
     offset: Annotated[int, typer.Option(min=0, metavar="N", help="Leave out the first N records.")] = 0,
     limit: Annotated[int, typer.Option(min=1, metavar="N", help="Print at most N records.")] = 20,
@@ -53,12 +53,16 @@ def show(
         raise InvalidInputError(f"This run has no stage {stage!r} outside a loop. {did_you_mean(stage, known)}".strip())
     stages = [stage] if stage else known
     if find is not None:
-        found = (record for record in _found(Search(run, find, stage), by) if outcome in (None, record.outcome))
+        found = (record for record in _found(Search(run, find, stage), by) if _is_among(record, outcome))
         _print_records(islice(found, offset, None), offset, limit, as_json)
     elif outcome:
         _print_records(_with_outcome(run, stages, outcome, offset), offset, limit, as_json)
     else:
         _print_stages(run, stages, as_json)
+
+
+def _is_among(record: Record, outcome: Selection | None) -> bool:
+    return record.is_removal if outcome == "removed" else outcome in (None, record.outcome)
 
 
 def _found(search: Search, by: By | None) -> Iterator[Record]:
@@ -87,7 +91,7 @@ def _show_progress(text: str) -> None:
         print(f"\r\x1b[K{text}", end="", file=sys.stderr, flush=True)
 
 
-def _with_outcome(run: StoredRun, stages: list[str], outcome: RecordOutcome, offset: int) -> Iterator[Record]:
+def _with_outcome(run: StoredRun, stages: list[str], outcome: Selection, offset: int) -> Iterator[Record]:
     for records in filter(None, (records_of(run, stage_id) for stage_id in stages)):
         total, page = records.page(outcome, offset, _PAGE)
         while page:
@@ -111,8 +115,9 @@ def _print_records(records: Iterator[Record], offset: int, limit: int, as_json: 
 
 
 def _described(record: Record) -> Iterator[str]:
-    place = f" in {record.stage}" if record.stage and record.stage != record.of else ""
-    yield f"{record.of}, record {record.index}: {record.outcome}{place}"
+    preposition = {"succeeded": "after", "failed": "in", "filtered": "by"}.get(record.outcome)
+    place = f" {preposition} {record.stage}" if preposition and record.stage not in (None, record.of) else ""
+    yield f"{record.of}, record {record.index}{' (a removal)' * record.is_removal}: {record.outcome}{place}"
     yield f"  item:   {preview(record.item, _VALUE_WIDTH)}"
     if record.result is not UNSET:
         yield f"  result: {preview(record.result, _VALUE_WIDTH)}"
@@ -120,6 +125,11 @@ def _described(record: Record) -> Iterator[str]:
         yield f"  error:  {error['type']}: {error['message']}"
         if "path" in error:
             yield f"  at:     {error['path']}, line {error['line']}"
+        if "location" in error:
+            yield f"  at:     {error['location']}"
+    if first := record.first_nested_failure:
+        item = preview(first["item"], _VALUE_WIDTH)
+        yield f"  within: {record.nested_failures:,} failed, first {item} in {first['stage']}: {first['message']}"
 
 
 def _print_stages(run: StoredRun, stages: list[str], as_json: bool) -> None:
@@ -138,6 +148,8 @@ def _print_stages(run: StoredRun, stages: list[str], as_json: bool) -> None:
     result = latest_outcome(run.store, run.result_folder) if end else None
     if result and result.error and all(status.state != "failed" for status in statuses):
         _print([result.error])
+    if end and end.watermark:
+        _print([end.watermark])
 
 
 def _summary(status: StageStatus) -> Iterator[str]:
@@ -145,11 +157,14 @@ def _summary(status: StageStatus) -> Iterator[str]:
     if status.total is not None or status.counts.done:
         left = (status.total or 0) - status.counts.done
         counts = f", with {status.counts}" + (f", {left:,} unprocessed" if left > 0 else "")
+        counts += f"; {status.removed:,} of them {plural('removal', status.removed)}" if status.removed else ""
     yield f"{status.id}: {status.state.replace('_', ' ')}{counts}"
     if status.error:
         # The lines after a loop's first list its commonest errors, which follow anyway.
         yield "  " + (status.error.partition("\n")[0] if status.errors else status.error)
     yield from (f"  {group}" for group in status.errors)
+    yield from (f"  Within its records: {group}" for group in status.nested_errors)
+    yield from (f"  {note}" for note in [*status.notes, status.pause] if note)
 
 
 def _print(lines: Iterable[str]) -> None:

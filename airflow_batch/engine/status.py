@@ -7,12 +7,12 @@ from typing import Literal
 from msgspec import Struct, structs
 
 from airflow_batch.engine.error_groups import ErrorGroup, merged
-from airflow_batch.engine.search.spans import spans_of
-from airflow_batch.engine.state.commits import StageCommits
+from airflow_batch.engine.search.ranged import RangedRecords
 from airflow_batch.engine.state.manifest import StoredRun
 from airflow_batch.engine.state.outcomes import Attempt
-from airflow_batch.engine.state.plans import Plan, latest_plan
+from airflow_batch.engine.state.plans import LoopPlan, Plan, latest_plan
 from airflow_batch.engine.state.progress import CallProgress, Progress, read_progress
+from airflow_batch.errors import plural
 from airflow_batch.stats import STATS, Counts
 
 _SILENT_SECONDS = 15.0
@@ -27,6 +27,7 @@ class RunningRange(Struct):
     fraction: float
     current_index: int | None
     current_item: str | None
+    current_stage: str | None
 
 
 class StageStatus(Struct):
@@ -41,6 +42,13 @@ class StageStatus(Struct):
     """A reader knows it only once it has ended."""
     counts: Counts = Counts()
     errors: list[ErrorGroup] = []
+    nested_errors: list[ErrorGroup] = []
+    """Of the records of the loops and readers within its own."""
+    removed: int = 0
+    """How many of `total` are removals: remembered records that have vanished from the items."""
+    notes: list[str] = []
+    pause: str | None = None
+    """Why it waits, during an outage."""
     fraction: float = 0.0
     elapsed: float = 0.0
     per_second: float = 0.0
@@ -68,7 +76,8 @@ def stage_status(run: StoredRun, stage_id: str, *, has_ended: bool | None = None
         status.error = outcome.error
         status.has_output = "output" in outcome.report
     stats = outcome.member("stats", run.store) if outcome else None
-    plan = latest_plan(run.store, folder) if outcome is None or outcome.error or "stats" in outcome.report else None
+    may_have_plan = outcome is None or outcome.error or "stats" in outcome.report
+    plan = latest_plan(run.store, folder, LoopPlan) if may_have_plan else None
     if plan and plan.skipped:
         status.state = "failed" if status.error else "skipped"
     elif plan:
@@ -76,12 +85,19 @@ def stage_status(run: StoredRun, stage_id: str, *, has_ended: bool | None = None
     elif outcome is None:
         _add_call_progress(status, attempt)
     if outcome and stats and stats.keys() >= set(STATS):
-        status.counts = Counts(stats["succeeded"], stats["failed"], stats["filtered"])
+        status.counts = Counts(stats["succeeded"], stats["failed"], stats["filtered"], stats.get("skipped", 0))
         status.total, status.elapsed, status.errors = stats["total"], stats["elapsed_seconds"], outcome.errors
         status.fraction = status.counts.done / status.total if status.total else 1.0
-    if plan and plan.total and run.manifest.generation and not (stats and stats["unprocessed"] == 0):
-        _count_all_generations(status, run, plan)
-    if status.state == "running" and status.per_second and status.fraction and (status.running or not plan):
+        status.nested_errors = outcome.nested_errors
+    if plan and plan.total is not None:
+        _add_loop(status, run, plan, is_whole=bool(stats and stats["unprocessed"] == 0))
+    if (
+        status.state == "running"
+        and not status.pause
+        and status.per_second
+        and status.fraction
+        and (status.running or not plan)
+    ):
         status.seconds_left = status.counts.done * (1 - status.fraction) / status.fraction / status.per_second
     return status
 
@@ -114,13 +130,21 @@ def _add_call_progress(status: StageStatus, attempt: Attempt) -> None:
             status.per_second = round(done / max(status.elapsed, 0.001), 2)
 
 
-def _count_all_generations(status: StageStatus, run: StoredRun, plan: Plan) -> None:
-    """A redrive's own figures leave out the records that it has not come to yet."""
-    is_retrying = run.outcome(status.id) is None
-    spans = spans_of(StageCommits.read(run.store, plan), run.manifest.generation if is_retrying else 0)
-    status.counts = sum((span.counts for span in spans), Counts())
-    status.errors = merged(group for span in spans for group in span.errors)
-    status.fraction = status.counts.done / plan.ranges[-1].stop
+def _add_loop(status: StageStatus, run: StoredRun, plan: LoopPlan, *, is_whole: bool) -> None:
+    """`is_whole` says that the loop has ended with an outcome for every record, so that its commits need no reading."""
+    status.removed = plan.removed
+    if plan.dropped:
+        records = f"{plan.dropped:,} {plural('record', plan.dropped)}"
+        status.notes = [
+            f"The retry has dropped {records} that had failed or not run, and that the items no longer hold."
+        ]
+    if is_whole or not plan.total or not (run.manifest.generation or plan.has_nested_loops):
+        return
+    committed = RangedRecords(run, status.id, plan)
+    status.nested_errors = merged(group for file in committed.failure_files(nested=True) for group in file.groups)
+    if run.manifest.generation:  # A redrive's own figures leave out the records that it has not come to yet.
+        status.counts, status.fraction = committed.counts, committed.counts.done / plan.total
+        status.errors = merged(group for file in committed.failure_files() for group in file.groups)
 
 
 def _add_progress(status: StageStatus, plan: Plan, ranges: dict[int, Progress], since: float) -> None:
@@ -134,8 +158,9 @@ def _add_progress(status: StageStatus, plan: Plan, ranges: dict[int, Progress], 
         status.counts += progress.counts
         status.fraction += progress.fraction * (bounds.stop - bounds.start) / plan.ranges[-1].stop
         if status.state == "running" and progress.running and now - progress.samples[-1][0] < _SILENT_SECONDS:
-            current = (progress.current_index, progress.current_item)
+            current = (progress.current_index, progress.current_item, progress.current_stage)
             status.running.append(RunningRange(number, bounds.label, progress.fraction, *current))
+            status.pause = status.pause or progress.pause
     status.errors = merged(status.errors)
 
     if series := [progress.samples for progress in ranges.values() if progress.samples[-1][0] >= since]:

@@ -33,6 +33,8 @@ class Overview(Struct):
     """The task whose log goes with the notice or the error."""
     redrive: Redrive | None = None
     is_paused: bool = False
+    watermark: str | None = None
+    """How it has moved, or why it has stayed."""
 
 
 def not_a_batch(dag_run: DagRun) -> Overview | None:
@@ -52,6 +54,7 @@ def _of_stored_run(run: StoredRun, dag_run: DagRun) -> Overview:
     version = f"{run.manifest.started_at} {run.manifest.generation}"
     view = Overview(dag_run.state, version=version, stages=stage_views(run, dag_run))
     view.has_result = dag_run.result is not None and dag_run.result.state == "success"
+    view.watermark = end.watermark if dag_run.has_ended and (end := run.end()) else None
     if task := next((each for each in (dag_run.start, dag_run.result) if each and each.state == "failed"), None):
         outcome = latest_outcome(run.store, run.result_folder) if task is dag_run.result else None
         errors = [stage.status.error for stage in view.stages if stage.status.state == "failed"]

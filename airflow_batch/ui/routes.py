@@ -10,8 +10,8 @@ from fastapi.responses import FileResponse
 
 from airflow_batch.engine.error_groups import ANY_WORDS
 from airflow_batch.engine.search.failures import Failures
-from airflow_batch.engine.search.finding import Cursor, Search
-from airflow_batch.engine.search.records import RecordOutcome, StageRecords, records_of
+from airflow_batch.engine.search.finding import Cursor, Search, records_of
+from airflow_batch.engine.search.records import Selection, StageRecords
 from airflow_batch.engine.state.manifest import StoredRun
 from airflow_batch.engine.state.outcomes import latest_outcome
 from airflow_batch.errors import BatchError, StoreError
@@ -54,8 +54,10 @@ def _records(run: Run, stage_id: str) -> StageRecords:
 Records = Annotated[StageRecords, Depends(_records)]
 
 
-def _failures(records: Records, stage: str | None = None, type: str | None = None, shape: str = ANY_WORDS) -> Failures:
-    return Failures(records.failure_files(), stage, type, shape)
+def _failures(
+    records: Records, stage: str | None = None, type: str | None = None, shape: str = ANY_WORDS, nested: bool = False
+) -> Failures:
+    return Failures(records.failure_files(nested=nested), stage, type, shape)
 
 
 FailedRecords = Annotated[Failures, Depends(_failures)]
@@ -105,7 +107,7 @@ def search(run: Run, text: str, stage: str | None = None, cursor: str | None = N
 
 
 @router.get("/stages/{stage_id}/records")
-def records_page(records: Records, outcome: RecordOutcome, offset: Offset = 0, limit: Limit = 10) -> Response:
+def records_page(records: Records, outcome: Selection, offset: Offset = 0, limit: Limit = 10) -> Response:
     total, page = records.page(outcome, offset, limit)
     return _json({"total": total, "offset": offset, "records": list(map(record_preview, page))})
 
@@ -117,8 +119,10 @@ def failures_page(records: Records, failures: FailedRecords, offset: Offset = 0,
 
 
 @router.get("/stages/{stage_id}/failures.{format}")
-def failures_file(failures: FailedRecords, dag_id: str, stage_id: str, format: Format) -> Response:
-    return download_failures(failures, f"{dag_id}-{stage_id}-failures", format)
+def failures_file(
+    failures: FailedRecords, dag_id: str, stage_id: str, format: Format, nested: bool = False
+) -> Response:
+    return download_failures(failures, f"{dag_id}-{stage_id}-{'nested-' * nested}failures", format)
 
 
 @router.get("/stages/{stage_id}/output")

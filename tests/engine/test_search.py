@@ -5,8 +5,7 @@ import pytest
 from msgspec import UNSET
 
 from airflow_batch.engine.search import finding
-from airflow_batch.engine.search.finding import Search
-from airflow_batch.engine.search.records import records_of
+from airflow_batch.engine.search.finding import Search, records_of
 from airflow_batch.errors import BatchError, LimitError
 from airflow_batch.store.local import LocalStore
 from tests.support.running import loop, python, redrive, run, stage, stored_run

@@ -43,7 +43,7 @@ class StandIn:
         root.mount("/batch", Tab(signed_in=lambda: None, reader_of_dag=lambda: Visitor("token", self.may_clear)))
         self.http = TestClient(root, base_url=f"http://127.0.0.1/batch/dags/test/runs/{RUN_ID}/")
 
-    def run(self, stages, input=None, files=None, workers=1, schema=None, **keys):
+    def run(self, stages, input=None, files=None, workers=1, schema=None, run_id=None, **keys):
         """Runs a pipeline, and gives it the tasks of a run that has succeeded."""
         pipeline = {"stages": stages, **keys, **({"input": schema} if schema else {})}
         self.tasks = {"start": ["StartOperator", "success"], "result": ["ResultOperator", "success"]}
@@ -55,7 +55,7 @@ class StandIn:
             self.tasks = {"result": ["PipelineOperator", "success"]}
         self.pipeline, self.errors = pipeline, {}
         try:
-            run(pipeline, self.folder, input, files, workers, store=open_store(create=True))
+            run(pipeline, self.folder, input, files, workers, run_id, store=open_store(create=True))
         except InvalidInputError as error:
             self.errors[first := next(iter(self.tasks))] = str(error)
             self.set("failed", dict.fromkeys(self.tasks, "upstream_failed") | {first: "failed"})

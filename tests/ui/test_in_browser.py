@@ -6,6 +6,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.support.running import loop, stage
+from tests.ui import scenes
 from tests.ui.conftest import PATIENCE
 
 pytestmark = pytest.mark.slow
@@ -85,8 +86,8 @@ def test_records_are_found_and_counts_open_them(tab, screen):
     charge(tab)
     page = screen.open()
     expect(screen.find("so-0283").get_by_role("row").last).to_contain_text("failed in charge")
-    expect(page.get_by_role("search")).to_contain_text("ValueError: card 283 declined")
-    expect(screen.find("so-0207").get_by_role("row").last).to_contain_text("filtered")
+    expect(page.get_by_role("search")).to_contain_text("ValueError: card 283 declinedbrowser_shop.py, line 4")
+    expect(screen.find("so-0207").get_by_role("row").last).to_contain_text("filtered by paid")
     expect(screen.find("nothing")).to_contain_text("No record found among 300.")
     found = screen.find("29")
     expect(found.get_by_role("row").nth(1)).to_contain_text("receipt-29")
@@ -143,3 +144,42 @@ def test_what_holds_a_run_up_is_said(tab, screen):
     expect(screen.open().get_by_role("heading", level=1)).to_have_text("Waiting, as the DAG is paused")
     expect(page.get_by_role("button", name="16 failed")).to_be_visible()
     screen.check()
+
+
+def test_a_key_and_what_a_loop_remembers(tab, screen):
+    scenes.second_snapshot(tab)
+    page = screen.open()
+    found = screen.find("K1")
+    expect(found).to_contain_text("skipped, as an earlier run has done it")
+    expect(found).to_contain_text("1 record found by key.")
+    found.get_by_role("button", name="Search the text too").click()
+    expect(found).to_contain_text("1 record found among 6.")
+    page.get_by_role("button", name="3 skipped").click()
+    expect(page.get_by_role("region", name="Skipped records of each").get_by_role("row")).to_have_count(4)
+    page.get_by_role("button", name="1 of them is a removal").click()
+    expect(page.get_by_role("region", name="Removed records of each")).to_contain_text("removal succeeded")
+    screen.check()
+
+
+def test_nested_failures_a_load_and_an_outage(tab, screen):
+    scenes.nested_failures(tab)
+    page = screen.open()
+    heading = page.get_by_role("heading", level=1)
+    expect(heading).to_have_text("Succeeded, with 2 nested failures")
+    expect(page.get_by_text("The watermark stays where it is")).to_be_visible()
+    page.get_by_role("button", name="2 ValueError in ship").click()
+    expect(page.get_by_role("region", name="Failures within records")).to_contain_text("2 in lines")
+    expect(screen.find("L4")).to_contain_text("2 nested failures, first in ship: postcode is missing")
+    screen.check()
+
+    scenes.refused_rows(tab)
+    screen.open().get_by_role("button", name="1 failed").click()
+    expect(page.get_by_role("region", name="Failed records of load")).to_contain_text("-777")
+    expect(page.get_by_role("button", name="5 succeeded")).to_have_count(0)
+    screen.check()
+
+    with scenes.outage(tab):
+        screen.open()
+        expect(heading).to_have_text("Paused for an outage in each")
+        expect(page.get_by_role("status")).to_contain_text("connection refused")
+        screen.check()

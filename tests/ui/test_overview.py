@@ -33,7 +33,7 @@ def test_a_finished_run(tab):
         ("count", "json_transform"),
     ]
     assert (each["state"], each["total"], each["fraction"]) == ("succeeded", 4, 1)
-    assert each["counts"] == {"succeeded": 3, "failed": 1, "filtered": 0}
+    assert each["counts"] == {"succeeded": 3, "failed": 1, "filtered": 0, "skipped": 0}
     assert [(group["stage"], group["count"], group["index"]) for group in each["errors"]] == [("invert", 1, 1)]
     assert status["has_result"]
     assert tab.get("result")["json"] == "3"
@@ -94,7 +94,7 @@ def charging(tab, monkeypatch, **keys):
     tab.run([rows, *each], files={"charging.py": CHARGE, "rows.json": json.dumps(list(range(40)))}, **keys)
 
 
-@pytest.mark.parametrize("files", [{}], ids=["same items"])
+@pytest.mark.parametrize("files", [{}, {"rows.json": json.dumps([41, *range(1, 40)])}], ids=["same", "mended"])
 def test_successes_never_fall_during_a_retry(tab, monkeypatch, files):
     charging(tab, monkeypatch)
     seen = []

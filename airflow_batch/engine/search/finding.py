@@ -12,9 +12,12 @@ from operator import itemgetter
 from msgspec import Struct
 
 from airflow_batch.engine.search.lines import Needle
-from airflow_batch.engine.search.records import LoopRecords, Record, StageRecords, records_of
+from airflow_batch.engine.search.loops import LoopRecords
+from airflow_batch.engine.search.ranged import RangedRecords
+from airflow_batch.engine.search.records import CallRecords, Record, StageRecords
 from airflow_batch.engine.state.manifest import StoredRun
 from airflow_batch.engine.state.outcomes import Attempt
+from airflow_batch.engine.state.plans import LoopPlan, latest_plan
 from airflow_batch.errors import BatchError, LimitError
 
 LONGEST_TEXT = 1000
@@ -56,8 +59,7 @@ class Search:
         self._stages = sorted(filter(None, found), key=lambda records: not isinstance(records, LoopRecords))
 
     def by_key(self) -> list[Record]:
-        indices = ((records, records.index_of_key(self._text)) for records in self._stages)
-        return [record for records, index in indices if index is not None for record in records.at([index])]
+        return [record for records in self._stages for record in records.at(records.indices_of_key(self._text))]
 
     def by_index(self) -> list[Record]:
         """The text may have commas between thousands, as indices are shown."""
@@ -90,6 +92,14 @@ class Search:
             if (now >= deadline or len(found) == limit) and index + 1 < records.total:
                 return found, index + 1
         return found, None
+
+
+def records_of(run: StoredRun, stage_id: str) -> StageRecords | None:
+    """None if the stage does not work record by record, or has not begun."""
+    if plan := latest_plan(run.store, run.stage_folder(stage_id), LoopPlan):
+        return RangedRecords(run, stage_id, plan) if plan.total is None else LoopRecords(run, stage_id, plan)
+    outcome = run.outcome(stage_id)
+    return CallRecords(run, stage_id, outcome) if outcome and "failures" in outcome.report else None
 
 
 def stage_ids(run: StoredRun) -> list[str]:

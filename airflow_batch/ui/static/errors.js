@@ -11,24 +11,31 @@ const FOLDER = /^(\w+:\/)?\/[^\n:]*\/(?=[^/]+, line \d+: )/;
 const FORMATS = ["jsonl", "csv"];
 
 export function errors({ status }, path) {
-  if (status.errors.length === 0) {
-    const isDue = status.state === "running" && status.counts.failed > 0;
-    return isDue && h("p", { class: "muted" }, "The failed records appear at the next checkpoint.");
-  }
+  const isDue = status.state === "running" && status.counts.failed > 0 && status.errors.length === 0;
+  return [
+    isDue && h("p", { class: "muted" }, "The failed records appear at the next checkpoint."),
+    groups("Failed records", status.errors, status, `${path}/failures`, {}),
+    groups("Failures within records", status.nested_errors, status, `${path}/failures`, { nested: true }),
+  ];
+}
+
+function groups(title, errors, status, path, parameters) {
+  if (errors.length === 0) return null;
+  const all = downloads(path, FORMATS, parameters.nested ? "?nested=true" : "");
   return h(
     "div",
-    { class: "errors" },
-    h("div", { class: "toolbar" }, h("h3", {}, "Failed records"), downloads(`${path}/failures`, FORMATS)),
-    status.errors.map((group) => errorGroup(status, `${path}/failures`, group)),
+    { key: title, class: "errors" },
+    h("div", { class: "toolbar" }, h("h3", {}, title), all),
+    errors.map((group) => errorGroup(title, group, status, path, parameters)),
   );
 }
 
-function errorGroup(status, path, { stage, type, shape, count, message }) {
-  const query = `?${new URLSearchParams({ stage, type, shape })}`;
+function errorGroup(title, { stage, type, shape, count, message }, status, path, parameters) {
+  const query = `?${new URLSearchParams({ stage, type, shape, ...parameters })}`;
   const name = `${path}${query}`;
   const panel = state.panels.get(name);
   const isMixed = shape.endsWith("…") && count > 1;
-  const table = (records) => recordTable("Failed records", records, { isOfGroup: true });
+  const table = (records) => recordTable(title, records, { isOfGroup: true });
   return h(
     "div",
     { key: name, class: "group" },

@@ -2,6 +2,8 @@ export const number = (value) => value.toLocaleString("en-US");
 
 export const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
 
+export const sum = (numbers) => numbers.reduce((total, each) => total + each, 0);
+
 /** Rounded down, so that 100% means all. */
 export const percent = (fraction) => `${Math.floor(fraction * 100 + 1e-6)}%`;
 

@@ -1,14 +1,15 @@
 // The run in one line, and the way to redrive it.
 
 import { h } from "./dom.js";
-import { counted } from "./format.js";
+import { counted, sum } from "./format.js";
 import { change, isLive, redrive, state } from "./state.js";
 import { icon } from "./widgets.js";
 
 const NO_PERMISSION = "Retrying needs the permission to clear this DAG's tasks.";
 
 export function header(run) {
-  const failed = run.stages.reduce((sum, { status }) => sum + status.counts.failed, 0);
+  const failed = sum(run.stages.map(({ status }) => status.counts.failed));
+  const nested = sum(run.stages.flatMap(({ status }) => status.nested_errors.map(({ count }) => count)));
   const refusal = run.redrive && (run.redrive.refusal ?? (run.may_clear ? null : NO_PERMISSION));
   const button = { class: "primary", disabled: refusal && "", onclick: () => change({ isConfirming: true }) };
   return h(
@@ -17,22 +18,25 @@ export function header(run) {
     h(
       "div",
       {},
-      h("h1", { tabindex: -1, "aria-live": "polite" }, run.notice ?? headline(run, failed)),
+      h("h1", { tabindex: -1, "aria-live": "polite" }, run.notice ?? headline(run, failed, nested)),
       refusal && h("p", { class: "muted" }, refusal),
     ),
-    run.redrive && !(run.notice && run.redrive.refusal) && h("button", button, icon("retry"), failed ? "Retry failed records" : "Retry failed stages"),
+    run.redrive && !(run.notice && run.redrive.refusal) && h("button", button, icon("retry"), failed + nested ? "Retry failed records" : "Retry failed stages"),
     confirmation(run.redrive?.stages ?? [], run.is_paused),
   );
 }
 
-function headline(run, failed) {
+function headline(run, failed, nested) {
   const named = (wanted) => run.stages.flatMap((stage) => (stage.status.state === wanted ? stage.task_id : []));
   if (isLive(run) && run.is_paused && named("running").length === 0) return "Waiting, as the DAG is paused";
   if (run.state === "queued") return "Queued";
+  const paused = run.stages.flatMap(({ task_id, status }) => (status.pause ? task_id : []));
+  if (paused.length > 0) return `Paused for an outage in ${paused.join(", ")}`;
   if (isLive(run)) return `Running ${named("running").join(", ")}`.trim();
   const [culprit] = named("failed");
   const ending = run.state === "success" ? "Succeeded" : culprit ? `Failed in ${culprit}` : "Failed";
-  return failed ? `${ending}, with ${counted(failed, "failed record")}` : ending;
+  const failures = [failed > 0 && counted(failed, "failed record"), nested > 0 && counted(nested, "nested failure")];
+  return failed + nested ? `${ending}, with ${failures.filter(Boolean).join(" and ")}` : ending;
 }
 
 function confirmation(stages, isPaused) {

@@ -1,15 +1,15 @@
 // How far a loop or a reader is.
 
 import { h } from "./dom.js";
-import { duration, number, percent, rate } from "./format.js";
+import { duration, number, percent, rate, sum } from "./format.js";
 import { logHref, openInAirflow } from "./logs.js";
 import { openOutcome, toggleOutcome } from "./records.js";
 
-const OUTCOMES = ["succeeded", "failed", "filtered"];
+const OUTCOMES = ["succeeded", "failed", "filtered", "skipped"];
 const MOST_RANGES = 16;
 
 export function progress({ status, ranges_task }, path) {
-  const done = OUTCOMES.reduce((sum, outcome) => sum + status.counts[outcome], 0);
+  const done = sum(Object.values(status.counts));
   const tally = h("div", { class: "tally" }, bar(status, done), legend(status, done, path));
   return [
     h("div", { class: "progress" }, tally, pace(status)),
@@ -24,7 +24,7 @@ function bar({ id, counts, fraction }, done) {
   return h("div", props, OUTCOMES.filter((outcome) => counts[outcome]).map(part));
 }
 
-function legend({ counts, total, state, fraction, is_ranged }, done, path) {
+function legend({ counts, removed, total, state, fraction, is_ranged }, done, path) {
   const entry = (outcome, count, label = outcome) => {
     const text = [h("b", {}, number(count)), ` ${label}`];
     const button = { "aria-expanded": openOutcome(path) === outcome, onclick: () => toggleOutcome(path, outcome) };
@@ -36,17 +36,19 @@ function legend({ counts, total, state, fraction, is_ranged }, done, path) {
   return h(
     "ul",
     { class: "legend" },
-    OUTCOMES.map((outcome) => entry(outcome, counts[outcome])),
+    OUTCOMES.map((outcome) => (outcome !== "skipped" || counts.skipped > 0) && entry(outcome, counts[outcome])),
     total > done && entry("unprocessed", total - done, isUnderWay ? "remaining" : "unprocessed"),
+    removed > 0 && entry("removed", removed, removed === 1 ? "of them is a removal" : "of them are removals"),
     (total != null || is_ranged) &&
       h("li", { class: "total" }, total == null ? percent(fraction) : `${percent(fraction)} of ${number(total)}`),
   );
 }
 
-function pace({ state, plot, plot_seconds, per_second, seconds_left, running, fraction, is_ranged }) {
+function pace({ state, plot, plot_seconds, per_second, seconds_left, running, fraction, is_ranged, pause }) {
   let time = plot.length > 0 && `in ${duration(plot_seconds)}`;
   if (state === "running") {
-    if (seconds_left != null) time = `${duration(seconds_left)} left`;
+    if (pause) time = "paused";
+    else if (seconds_left != null) time = `${duration(seconds_left)} left`;
     else if (is_ranged && running.length === 0) time = fraction < 1 ? "waiting for a task" : "finishing";
   }
   const hasRate = per_second > 0 && (state !== "running" || running.length > 0 || !is_ranged);
@@ -82,13 +84,18 @@ function sparkline(rates) {
 
 function ranges(running, task) {
   const link = (range) => task && { href: logHref(task, `/mapped/${range}`), onclick: openInAirflow, title: "Its log" };
-  const row = ({ number: range, label, fraction, current_index, current_item }) =>
+  const row = ({ number: range, label, fraction, current_index, current_item, current_stage }) =>
     h(
       "li",
       { key: label },
       h(task ? "a" : "span", { class: "label", ...link(range) }, label),
       h("span", { class: "bar" }, h("span", { class: "running", style: { width: `${100 * fraction}%` } })),
-      h("span", { class: "muted" }, current_index == null ? percent(fraction) : `at record ${number(current_index)}`),
+      h(
+        "span",
+        { class: "muted" },
+        current_index == null ? percent(fraction) : `at record ${number(current_index)}`,
+        current_stage && `, in ${current_stage}`,
+      ),
       h("code", { title: current_item }, current_item),
     );
   return h(

@@ -1,12 +1,13 @@
 // Records with what became of each, as a table with pages.
 
 import { h } from "./dom.js";
-import { number } from "./format.js";
+import { counted, number, sum } from "./format.js";
 import { logLink } from "./logs.js";
 import { change, loaded, state } from "./state.js";
 import { badge, pending, table } from "./widgets.js";
 
 export const PAGE = 10;
+const PREPOSITIONS = { succeeded: " after ", failed: " in ", filtered: " by " };
 
 /** A stage shows the records of one outcome at a time. */
 export const openOutcome = (path) => state.panels.get(`${path}/records`)?.outcome;
@@ -21,7 +22,8 @@ export function withOutcome({ task_id, status }, path) {
   const panel = state.panels.get(`${path}/records`);
   if (!panel) return null;
   const { outcome } = panel;
-  const count = status.counts[outcome] ?? status.total - Object.values(status.counts).reduce((sum, each) => sum + each);
+  const unprocessed = status.total - sum(Object.values(status.counts));
+  const count = { ...status.counts, unprocessed, removed: status.removed }[outcome];
   if (count <= 0) {
     state.panels.delete(`${path}/records`); // The count that would close it is no longer a button.
     return null;
@@ -43,9 +45,13 @@ export function pages(panel, url, status, count, tableOf, tools = null) {
 
 /** In a group of errors, the outcome and the stage go without saying. A search has records of several stages. */
 export function recordTable(label, records, { isOfGroup = false, namesStages = false } = {}) {
-  const hasDetails = records.some((record) => record.message != null || record.result != null);
+  const hasDetails = records.some((record) => (record.message ?? record.result ?? record.first_nested_failure) != null);
   const row = (record) => [
-    [number(record.index), namesStages && h("div", { class: "muted" }, `of ${viewOf(record)?.task_id ?? record.of}`)],
+    [
+      number(record.index),
+      namesStages && h("div", { class: "muted" }, `of ${viewOf(record)?.task_id ?? record.of}`),
+      record.inner && h("div", { class: "muted" }, `${record.inner.map(number).join(" › ")} in ${record.loop}`),
+    ],
     !isOfGroup && outcomeOf(record),
     h("code", { class: "clamped" }, record.item),
     hasDetails && details(record, isOfGroup),
@@ -58,24 +64,40 @@ export function recordTable(label, records, { isOfGroup = false, namesStages = f
 
 const viewOf = (record) => state.run.stages.find(({ status }) => status.id === record.of);
 
-function outcomeOf({ outcome, stage, of }) {
-  const decided = stage && stage !== of && outcome !== "unprocessed";
-  return [badge(outcome), outcome, decided && [h("span", { class: "muted" }, " in "), stage]];
+function outcomeOf({ outcome, stage, of, is_removal }) {
+  const preposition = stage && stage !== of && PREPOSITIONS[outcome];
+  return [
+    badge(outcome),
+    is_removal ? `removal ${outcome}` : outcome,
+    preposition && [h("span", { class: "muted" }, preposition), stage],
+    outcome === "skipped" && h("span", { class: "muted" }, ", as an earlier run has done it"),
+  ];
 }
 
 function details(record, isOfGroup) {
-  const { index, outcome, type, message, result, path, line, range_number } = record;
-  if (message == null) return result != null && h("code", { class: "clamped" }, result);
+  const { index, outcome, type, message, result, path, line, location, range_number } = record;
+  const place = path ? `${path}, line ${line}` : location;
+  const first = record.first_nested_failure;
   return [
-    logLink(viewOf(record)?.ranges_task, `Log of record ${index}`, `/mapped/${range_number}`),
-    h(
-      "div",
-      { class: "clamped" },
-      outcome === "unprocessed" && h("span", { class: "muted" }, "Its last error was "),
-      !isOfGroup && [h("b", {}, type), ": "],
-      message,
-      path && h("div", { class: "muted" }, `${path}, line ${line}`),
-    ),
+    result != null && h("code", { class: "clamped" }, result),
+    message != null && [
+      logLink(viewOf(record)?.ranges_task, `Log of record ${index}`, `/mapped/${range_number}`),
+      h(
+        "div",
+        { class: "clamped" },
+        outcome === "unprocessed" && h("span", { class: "muted" }, "Its last error was "),
+        !isOfGroup && [h("b", {}, type), ": "],
+        message,
+        place && h("div", { class: "muted" }, place),
+      ),
+    ],
+    first &&
+      h(
+        "div",
+        { class: "clamped" },
+        h("b", { class: "count" }, counted(record.nested_failures, "nested failure")),
+        `, first in ${first.stage}: ${first.message}`,
+      ),
   ];
 }
 

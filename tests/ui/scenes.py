@@ -1,0 +1,57 @@
+"""Runs that show what recovery, memory and loads add to the tab, for the tests of its routes and of its page."""
+
+import sqlite3
+import threading
+from contextlib import closing, contextmanager
+
+from tests.support.running import loop, python, stage
+
+
+def send(item):
+    if item.get("bad"):
+        raise ValueError("postcode is missing")
+    return f"sent-{item['id']}"
+
+
+def second_snapshot(tab):
+    """Of five remembered records, three are unchanged, one has changed and fails, and one has vanished."""
+    stages = loop(python("send", send), key="id", remember={"removals": True}, max_failed_records=-1)
+    items = [{"id": f"K{n}"} for n in range(5)]
+    tab.run(stages, {"items": items}, run_id="yesterday")
+    tab.run(stages, {"items": [*items[:3], {"id": "K3", "bad": True}, {"id": "K9"}]})
+
+
+def nested_failures(tab):
+    """They hold the watermark back."""
+    lines, ship = loop(python("ship", send), id="lines", items="{{record.value}}", max_failed_records=-1)
+    items = [[{"id": 1}], [{"id": 2}, {"id": "L3", "bad": True}, {"id": "L4", "bad": True}], [{"id": 5}]]
+    tab.run([*loop(lines), ship], {"items": items}, watermark={"initial": 0, "next": "{{length(input.items)}}"})
+
+
+def refused_rows(tab):
+    with closing(sqlite3.connect(tab.folder / "shop.db")) as database:
+        database.execute("create table orders (id integer, total integer check (total >= 0))")
+    config = {"data": "{{input.items}}", "sqlite": str(tab.folder / "shop.db"), "table": "orders"}
+    items = [{"id": n, "total": -777 if n == 3 else n} for n in range(6)]
+    tab.run([stage("load", "write_table", config | {"max_failed_records": -1})], {"items": items})
+
+
+@contextmanager
+def outage(tab):
+    """A loop is paused within the block, and then finishes."""
+    is_back, has_failed = threading.Event(), threading.Event()
+
+    def call(n):
+        if n >= 5 and not is_back.is_set():
+            has_failed.set()
+            raise ConnectionError("connection refused")
+
+    stages = loop(python("call", call, effects=False), max_failed_records=-1)
+    (thread := threading.Thread(target=tab.run, args=(stages, {"items": list(range(40))}))).start()
+    try:
+        assert has_failed.wait(60)
+        tab.set("running", {"each": None, "result": None})
+        yield
+    finally:
+        is_back.set()
+        thread.join()
