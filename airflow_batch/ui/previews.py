@@ -34,7 +34,7 @@ def preview_of(value: Any) -> Preview:
 
 def record_preview(record: Record) -> dict[str, Any]:
     """One flat object, as an entry of `failures` is."""
-    members = structs.asdict(record) | {"item": item_text(record.item)}
+    members: dict[str, Any] = structs.asdict(record) | {"item": item_text(record.item)}
     members["result"] = None if record.result is UNSET else item_text(record.result)
     members |= members.pop("error") or {}
     if first := record.first_nested_failure:

@@ -19,7 +19,7 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("show")
     body = [stage("paid", "filter", {"condition": "record.value.n != 5"}), python("charge", charge)]
     items = [{"id": f"SO-{n}", "n": n} for n in range(250)]
-    run({"stages": loop(*body, max_failed_records=-1)}, folder, {"items": items})
+    run({"stages": loop(*body, key="id", max_failed_records=-1)}, folder, {"items": items})
     return folder
 
 
@@ -46,6 +46,13 @@ def test_a_record_is_shown_with_what_became_of_it(folder):
         r"  error:  ValueError: card declined\x1b[2J",
     ]
     assert show(folder, "--find", "R249").splitlines()[-1] == '  result: "receipt R249"'
+
+
+def test_a_key_is_the_whole_answer(folder):
+    assert found(folder, "--find", "SO-24") == [24]
+    assert found(folder, "--find", "SO-24", "--by", "text", "--limit", "3") == [24, 240, 241]
+    assert show(folder, "--find", "SO-5").splitlines()[0] == "each, record 5: filtered by paid"
+    assert show(folder, "--find", "SO-3").splitlines()[-1].startswith("  at:     test_show.py, line ")
 
 
 def test_an_index_comes_before_the_text(folder):

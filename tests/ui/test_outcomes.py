@@ -118,7 +118,7 @@ def test_a_pause_for_an_outage(tab, monkeypatch):
 def test_a_secret_input_is_on_no_route(tab):
     schema = {"properties": {"token": {"type": "string", "writeOnly": True}, "items": {"type": "array"}}}
 
-    def refuse(item, token):
+    def refuse(token):
         raise ValueError(f"{token} was refused")
 
     body = python("call", refuse, {"args": {"token": "{{input.token}}"}})
