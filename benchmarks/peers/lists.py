@@ -10,13 +10,13 @@ from benchmarks.peers.formats import read, write
 _SHAPES = {
     # Two in three of the sales' customers are among a third as many customers.
     "sales": """
-        SELECT i AS number, printf('C%08d', hash(i) % ($count // 2)) AS customer,
-            printf('S%04d', hash(-i) % 1000) AS shop, (hash(i, 1) % 200000 * 2 + 1) / 8 AS price,
+        SELECT i AS number, 'C' || lpad((hash(i) % ($count // 2))::TEXT, 8, '0') AS customer,
+            'S' || lpad((hash(-i) % 1000)::TEXT, 4, '0') AS shop, (hash(i, 1) % 200000 * 2 + 1) / 8 AS price,
             (hash(i, 2) % 10)::INTEGER AS quantity
         FROM range($count) AS numbers(i)
     """,
     "customers": """
-        SELECT printf('C%08d', i * 7919 % $count) AS customer, 'Customer ' || i AS name,
+        SELECT 'C' || lpad((i * 7919 % $count)::TEXT, 8, '0') AS customer, 'Customer ' || i AS name,
             ['Köln', 'Lyon', 'Leeds', 'Austin', 'Osaka'][1 + i % 5] AS city
         FROM range($count) AS numbers(i)
     """,
