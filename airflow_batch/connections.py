@@ -175,6 +175,8 @@ def _open_filesystem(scheme: str, conn_id: str | None, found: "Connection | None
 
 def _ssh_options(found: "Connection") -> dict[str, Any]:
     """What Airflow's `SSHHook` makes of a connection, and the provider's file system does not."""
+    if not (log := logging.getLogger("asyncssh")).level:
+        log.setLevel(logging.WARNING)  # It takes a dozen lines to report each login.
     extra = found.extra_dejson
     # Without these two, a server that falls silent would hold a call for ever.
     options: dict[str, Any] = {"connect_timeout": float(extra.get("conn_timeout") or 60), "keepalive_interval": 30}

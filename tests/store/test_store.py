@@ -3,7 +3,7 @@ import os
 import pytest
 
 from airflow_batch.errors import BatchError, StoreError
-from airflow_batch.store import key_part, open_store
+from airflow_batch.store import FORMAT_VERSION, key_part, open_store
 from tests.support.running import RUN_ID, loop, python, run, stage
 
 
@@ -49,8 +49,8 @@ def test_any_name_makes_a_key_of_its_own(tmp_path):
 
 
 def test_a_newer_format_is_refused_and_a_damaged_file_is_named(store):
-    store.save("format.json", {"version": 2})
-    with pytest.raises(BatchError, match=r"has format 2.*Upgrade"):
+    store.save("format.json", {"version": FORMAT_VERSION + 1})
+    with pytest.raises(BatchError, match=rf"has format {FORMAT_VERSION + 1}.*Upgrade"):
         open_store(store.location)
     store.put("format.json", b"{}")
     with pytest.raises(StoreError, match=r"format\.json is damaged"):
