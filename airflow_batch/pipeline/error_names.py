@@ -35,5 +35,5 @@ def _our_errors() -> frozenset[str]:
     return frozenset(kind.__name__ for kind in _with_subclasses(BatchError))
 
 
-def _with_subclasses(kind: type) -> list[type]:
+def _with_subclasses(kind: type[BatchError]) -> list[type[BatchError]]:
     return [kind, *(each for subclass in kind.__subclasses__() for each in _with_subclasses(subclass))]

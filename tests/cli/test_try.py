@@ -115,6 +115,16 @@ def test_a_record_that_fails_before_any_stage_is_shown(tried):
     assert any(line.startswith("#1 failed") and "key" in line for line in shown)
 
 
+def test_a_blocked_record_counts_as_failed(tried):
+    stages = transform("t", "1 / n"), post("dead", accept="only_failures")
+    config = {"parallel": True, "ordered_by": "k", "max_failed_records": 2}
+
+    shown = tried(loop(*stages, items=[{"k": 1, "n": 0}, {"k": 1, "n": 1}, {"k": 2, "n": 1}], **config))
+
+    assert shown[0] == "each (foreach) 3 records: 2 failed, 1 succeeded"
+    assert any(line.startswith("failed Record 0 has the same ordered_by") for line in shown)
+
+
 def test_sources_are_read_no_further_than_the_sample(tried):
     def endless():
         yield from range(10**12)

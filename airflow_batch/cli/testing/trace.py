@@ -49,6 +49,8 @@ class Record:
     item: Any
     value: Any
     steps: dict[str, Step] = field(default_factory=dict)
+    error: str | None = None
+    """Why it had failed before its first stage, as one does that is blocked by an earlier record."""
 
     @property
     def lacks(self) -> str | None:

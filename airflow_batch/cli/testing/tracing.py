@@ -161,6 +161,8 @@ class Tracer:
             output = value
         step.output, record.value = _kept(output), value
         step.error = next((f"{e['type']}: {e['message']}" for e in errors if e["stage"] == stage.id), None)
+        if errors and not any(each.error for each in record.steps.values()):
+            record.error = errors[0]["message"]
         return not record.lacks
 
     # What a stage needs.

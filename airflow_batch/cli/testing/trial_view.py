@@ -75,6 +75,8 @@ class TrialView:
         width = max((len(each.stage.id) for record in step.records.values() for each in _shown(record)), default=0)
         for index, record in sorted(step.records.items()):
             self._line(indent, (f"#{index}", "bold"), f" {_json(record.item)}")
+            if record.error:
+                self._line(indent + _INDENT, ("failed", "red"), f"  {record.error}", whole=True)
             for each in _shown(record):
                 self._step(indent + _INDENT, Text(each.stage.id.ljust(width)), each)
         for group in step.groups:
@@ -169,7 +171,7 @@ def _counts(loop: Step) -> str:
 
 
 def _fate(record: Record) -> str:
-    if any(step.error for step in record.steps.values()):
+    if record.error or any(step.error for step in record.steps.values()):
         return "failed"
     if record.lacks:
         return "stopped"
