@@ -9,10 +9,12 @@ import pytest
 
 from airflow_batch.columns import Column
 from airflow_batch.errors import BatchError, Interrupted, LimitError, StoreError
+from airflow_batch.expressions import evaluate, parse_expression
 from airflow_batch.services.spilling import joining, queries, scratch
 from airflow_batch.services.spilling.database import SpillMemoryError
+from airflow_batch.services.spilling.items import item_key
 from airflow_batch.services.spilling.queries import Batch, Key, Table, sorted_lines
-from airflow_batch.settings import settings
+from airflow_batch.settings import MB, settings
 from tests.support.expressions import Blocks
 from tests.support.spilling import run_stage, spilling
 
@@ -131,3 +133,12 @@ def test_a_misspelt_column_is_an_error(component, config):
     (items := Blocks([{"price": 1}])).columns = {"price": Column("integer")}
     with pytest.raises(BatchError, match=r"no column 'prise'. Did you mean 'price'"):
         run_stage(component, config, items=items)
+
+
+@pytest.mark.parametrize("look_up", [joining._in_memory, joining._in_database])
+def test_many_items_with_one_large_match_come_a_few_at_a_time(look_up, monkeypatch):
+    monkeypatch.setattr(joining, "_in_memory", look_up)
+    key = evaluate(item_key("on", parse_expression("k")))
+    chunks = joining.Joiner("left", False, "m").lines([{"k": 1}] * 200, key, [{"k": 1, "a": "x" * 100_000}], key)
+    sizes = list(map(len, chunks))
+    assert max(sizes) < 5 * MB < 19 * MB < sum(sizes)

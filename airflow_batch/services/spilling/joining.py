@@ -8,7 +8,7 @@ import re
 from collections.abc import Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass
-from itertools import chain, compress, groupby, islice, repeat
+from itertools import compress, groupby, repeat
 from operator import itemgetter, not_
 from typing import Any, Literal
 
@@ -30,11 +30,13 @@ from airflow_batch.services.spilling.queries import (
     untagged,
     weight_of,
 )
-from airflow_batch.services.spilling.scratch import Spool, spill_memory
+from airflow_batch.services.spilling.scratch import CHUNK_BYTES, Spool, spill_memory
 from airflow_batch.settings import MB, settings
 from airflow_batch.values import LazyList, decode, decode_lines, encode, encode_lines, kind_of, preview
 
 How = Literal["left", "inner", "anti"]
+_Pairs = Generator[tuple[list[bytes], list[bytes]], None, None]
+"""The left side's lines and the match of each, a few at a time, since either may be large."""
 
 # What stands in the place of a match's JSON.
 _NO_MATCH, _SEVERAL, _TOO_LARGE = b"", b"!several", b"!large"
@@ -127,14 +129,14 @@ class Joiner:
             yield tagged(done_keys, done)
         yield tagged([last_key], [last_items.json()])
 
-    def _joined(self, lines: bytes, found: list[bytes], key: ItemKey) -> bytes:
+    def _joined(self, lines: list[bytes], found: list[bytes], key: ItemKey) -> bytes:
         if self.how == "anti":
-            return b"\n".join([*compress(split_lines(lines), map(not_, found)), b""])
+            return b"\n".join([*compress(lines, map(not_, found)), b""])
         if (marker := _TOO_LARGE if self.many else _SEVERAL) in found:
-            raise self._refusal(marker, key.values([decode(split_lines(lines)[found.index(marker)])])[0])
+            raise self._refusal(marker, key.values([decode(lines[found.index(marker)])])[0])
         if not all(found):
             if self.how == "inner":
-                lines, found = b"\n".join([*compress(split_lines(lines), found), b""]), list(filter(None, found))
+                lines, found = list(compress(lines, found)), list(filter(None, found))
             else:
                 nothing = b"[]" if self.many else b"null"
                 found = [match or nothing for match in found]
@@ -174,25 +176,31 @@ class _Matches:
         return self._items[0] if self._count == 1 or self._join.how == "anti" else _SEVERAL
 
 
-def _in_memory(left: _Side, matches: Spool) -> Generator[tuple[bytes, list[bytes]], None, None]:
-    """The left side's lines, and for each its match."""
+def _in_memory(left: _Side, matches: Spool) -> _Pairs:
     table: dict[bytes, bytes] = {}
     for chunk in matches.lines():
         table.update(zip(*untagged(chunk), strict=True))
-    for lines, keys in left.chunks():
-        yield lines, list(map(table.get, keys, repeat(_NO_MATCH)))
+    step = 16 * CHUNK_BYTES // max(map(len, [b" ", *table.values()])) + 1
+    for chunk, keys in left.chunks():
+        lines, found = split_lines(chunk), list(map(table.get, keys, repeat(_NO_MATCH)))
+        for start in range(0, len(lines), step):
+            yield lines[start : start + step], found[start : start + step]
 
 
-def _in_database(left: _Side, matches: Spool) -> Generator[tuple[bytes, list[bytes]], None, None]:
+def _in_database(left: _Side, matches: Spool) -> _Pairs:
     def match_batches() -> Iterator[Batch]:
         for keys, items in map(untagged, matches.lines()):
             yield Batch([keys], b"\n".join([*items, b""]))
 
     wanted = Table([Key()], lambda: (Batch([keys], None) for _, keys in left.chunks()))
     with closing(query_lines(_LOOK_UP, {"wanted": wanted, "matches": Table([Key()], match_batches)})) as chunks:
-        found = chain.from_iterable(map(split_lines, chunks))
-        for lines in lines_of(left.items):
-            yield lines, list(islice(found, lines.count(b"\n")))
+        found: list[bytes] = []
+        for lines in map(split_lines, lines_of(left.items)):
+            while lines:
+                found = found or split_lines(next(chunks))
+                count = min(len(lines), len(found))
+                yield lines[:count], found[:count]
+                del lines[:count], found[:count]
 
 
 def _check_comparable(left: _Side, right: _Side) -> None:
@@ -213,14 +221,16 @@ def _check_comparable(left: _Side, right: _Side) -> None:
                 )
 
 
-def _with_member(lines: bytes, name: str, values: list[bytes]) -> bytes:
+def _with_member(lines: list[bytes], name: str, values: list[bytes]) -> bytes:
     """The objects of these lines, each with one more member. Their text is extended where that is sure to be right."""
-    label, bodies = encode(name), lines.split(b"}\n")[:-1]
-    if len(bodies) == len(values) and label not in lines and not _EMPTY_OBJECT.search(lines):
-        pieces = [b"", b",%b:" % label, b"", b"}\n"] * len(values)
-        pieces[0::4], pieces[2::4] = bodies, values
-        return b"".join(pieces)
-    items = decode_lines(lines)
+    label, text = encode(name), b"\n".join([*lines, b""])
+    if label not in text and not _EMPTY_OBJECT.search(text):
+        pieces = [b"", b"\0", b"", b"}\n"] * len(values)
+        pieces[0::4], pieces[2::4] = lines, values
+        # A NUL is left wherever a line does not end with the brace of an object.
+        if b"\0" not in (joined := b"".join(pieces).replace(b"}\0", b",%b:" % label)):
+            return joined
+    items = decode_lines(text)
     for item, value in zip(items, values, strict=True):
         if type(item) is not dict:
             raise JoinError(f"A match can be added only to an object, but the left side has {described(item)}.")
