@@ -172,3 +172,14 @@ def test_an_upload_is_read_a_block_at_a_time(tmp_path):
         return [len(block) async for block in multipart.blocks()]
 
     assert (sum(found := asyncio.run(sizes())), max(found)) == (multipart.size, 1 << 20)
+
+
+def test_a_file_goes_to_an_object_store_and_from_it(server, s3):
+    url = f"s3://{s3.conn_id}@{s3.name}/in/file.bin"
+    server.script("/", streamed([b"half"], pause=0.05, hangs_up=True), reply(body=CONTENT), "fine")
+    with pytest.raises(errors.HttpConnectionError):
+        request(url=server.url, save_to=url)
+    assert s3.listing() == []
+    assert request(url=server.url, save_to=url)["body"] == {"path": url, "size": len(CONTENT)}
+    request(url=server.url, files={"data": url})
+    assert parts(server.seen[2]) == [("data", "file.bin", "application/octet-stream", CONTENT)]

@@ -4,8 +4,8 @@ Nothing is limited until the server pushes back. From then on, as in TCP, each r
 and each acceptance raises both a little. A slow task's steps up are relatively larger than a fast one's, so tasks
 that share a server end up with like shares of it, without asking each other.
 
-This module has no clock and never waits: `throttle.py` applies its limits. The constants were chosen on the
-simulated servers of tests/services/test_http_throttle.py.
+This module has no clock and never waits: `throttle.py` applies its limits. The constants were tuned on simulated
+servers such as those of tests/services/test_http_throttle.py.
 """
 
 import math
