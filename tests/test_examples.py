@@ -4,6 +4,7 @@ import csv
 import hashlib
 import json
 import sqlite3
+from itertools import count
 from pathlib import Path
 
 import pyarrow.parquet
@@ -23,9 +24,11 @@ SUMMARY = {"total_items": 8, "high_value_count": 4, "total_value": 2502, "high_v
 
 @pytest.fixture
 def run(tmp_path):
+    days = count(1)
+
     def run(name, **given):
         pipeline = load_pipeline(next(DAGS.glob(f"{name}.pipeline.*")))
-        opened = open_run(open_store(str(tmp_path / "work"), create=True), pipeline, "test", given, restart=True)
+        opened = open_run(open_store(str(tmp_path / "work"), create=True), pipeline, f"day-{next(days)}", given)
         return plain(LocalRunner(opened).finish())
 
     return run
@@ -81,14 +84,17 @@ def test_file_checksums(run):
 
 def test_hourly_orders_copies_only_what_is_new(run, tmp_path):
     source, given = tmp_path / "orders.csv", {"database": str(tmp_path / "shop.db")}
-    source.write_text((DAGS / "data" / "orders.csv").read_text() + "0007,2026-03-05T09:00:00Z,NO,2,10\n")
+    # One order is new, one shares the watermark's time, and one has arrived late.
+    times = {"0007": "05T09:00", "0008": "04T10:20", "0009": "04T09:50"}
+    added = "".join(f"{order},2026-03-{time}:00Z,NO,2,10\n" for order, time in times.items())
+    source.write_text((DAGS / "data" / "orders.csv").read_text() + added)
 
     copied = [run("hourly-orders", **given, **more)["copied"] for more in ({}, {}, {"source": str(source)})]
 
-    assert copied == [6, 0, 1]
+    assert copied == [6, 0, 3]
     assert sqlite3.connect(given["database"]).execute("SELECT count(*), sum(total) FROM orders").fetchone() == (
-        7,
-        643.75,
+        9,
+        683.75,
     )
 
 
@@ -129,7 +135,8 @@ def test_nightly_crm_sync(run, crm, monkeypatch):
 
         first, second = run("nightly-crm-sync"), run("nightly-crm-sync")
 
-        assert (first["succeeded"], first["failed"], second["total"]) == (495, 5, 0)
+        assert (first["succeeded"], first["failed"]) == (495, 5)
+        assert (second["succeeded"], second["skipped"], second["failed"]) == (0, 495, 5)
         assert postgres.execute("SELECT count(*), min(reason) FROM dead_letters") == [(5, "not an address")]
     alerts = [json.loads(seen.body)["text"] for seen in crm.seen if seen.method == "POST"]
-    assert alerts == ["5 of 500 contacts failed to sync in run test."]
+    assert alerts == [f"5 of 500 contacts failed to sync in run day-{day}." for day in (1, 2)]
