@@ -91,10 +91,8 @@ def test_ten_bad_rows_among_a_hundred_thousand(postgres, tmp_path):
     assert outcome["stats"]["succeeded"] == 99_990
 
 
-@pytest.mark.parametrize(
-    ("keys", "failed", "calls"), [({}, 200, 4), ({"retry": {"delay": 0, "on": ["ConnectionError"]}}, 0, 6)]
-)
-def test_an_outage_causes_no_splitting(postgres, tmp_path, keys, failed, calls):
+@pytest.mark.parametrize("keys", [{}, {"retry": {"delay": 0, "on": ["ConnectionError"]}}])
+def test_groups_that_an_outage_rolled_back_are_sent_again_whole(postgres, tmp_path, keys):
     # The server drops the second and third calls. A sequence counts them, since no rollback undoes it.
     postgres.execute(
         """CREATE TABLE t (id int); CREATE SEQUENCE calls;
@@ -110,8 +108,8 @@ def test_an_outage_causes_no_splitting(postgres, tmp_path, keys, failed, calls):
     insert = sql("insert", "INSERT INTO t VALUES (:id)", {"id": "{{context.item}}"}, bulk={"size": 100}, **keys)
     stages = loop(insert, max_failed_records=-1)
     outcome = run({"stages": stages, "result": OUTCOME}, tmp_path, {"items": list(range(400))})
-    assert [failure["type"] for failure in outcome["failures"]] == ["SqlUnavailableError"] * failed
-    assert postgres.execute("SELECT count(*), (SELECT last_value FROM calls) FROM t") == [(400 - failed, calls)]
+    assert outcome["failures"] == []
+    assert postgres.execute("SELECT count(*), (SELECT last_value FROM calls) FROM t") == [(400, 6)]
 
 
 def test_a_call_that_timed_out_stores_nothing(postgres, tmp_path):

@@ -8,5 +8,6 @@ def on(*drivers):
 
 
 ON_POSTGRES = on("psycopg", "psycopg2")
-ON_MYSQL = on("mysqlclient", "mysql-connector-python")
+CONNECTOR = pytest.param("mysql-connector-python", marks=pytest.mark.slow)
+ON_MYSQL = on("mysqlclient", CONNECTOR)
 ON_EACH_DATABASE = on("sqlite", "psycopg", "mysqlclient")

@@ -1,3 +1,5 @@
+"""The `sql` component."""
+
 import re
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, ClassVar
@@ -100,15 +102,20 @@ class Sql(DatabaseComponent):
             columns = query.run(config.params, rows, expects_many=not context.placement.in_loop)
             return UNCHANGED if columns is None else rows.finish(columns)
 
+        is_one_database = all(
+            name not in context.config or isinstance(context.constants.get(name), str) for name in ("conn_id", "sqlite")
+        )
+
         def run_group(arguments: list[Mapping[str, Any]]) -> Any:
             database = (first := cls.parse(arguments[0])).database(context)
             group = [argument.get("params", {}) for argument in arguments]
-            named = (first.conn_id, first.sqlite)
-            for argument, params in zip(arguments, group, strict=True):
-                # Parsing every record's config would slow a bulk load down.
-                is_alike = (argument.get("conn_id", ""), argument.get("sqlite", "")) == named
-                if not (is_alike and type(params) is dict) and cls.parse(argument).database(context) != database:
-                    raise SqlError("A bulk group is one transaction, so its records must have the same database.")
+            # Parsing every record's config would slow a bulk load down.
+            if not (is_one_database and set(map(type, group)) == {dict}):
+                named = (first.conn_id, first.sqlite)
+                for argument, params in zip(arguments, group, strict=True):
+                    is_alike = (argument.get("conn_id", ""), argument.get("sqlite", "")) == named
+                    if not (is_alike and type(params) is dict) and cls.parse(argument).database(context) != database:
+                        raise SqlError("A bulk group is one transaction, so its records must have the same database.")
             return queries.on(database).run_group(group) or UNCHANGED
 
         bulk = context.placement.bulk

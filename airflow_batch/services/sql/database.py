@@ -23,6 +23,7 @@ from airflow_batch.services.sql.errors import SqlError, SqlTimeoutError, SqlUnav
 _NOISE = re.compile(r"^(LINE \d+:.*|\s*\^\s*)$", re.M)
 _CONTEXT = re.compile(r'^CONTEXT:(?:.*?COPY .*?, line \d+(, column .*?)(?:: ".*)?|.*)$', re.M)
 _MESSAGE_WIDTH = 500
+_MISTAKES = (ImportError, ArgumentError, ValueError, TypeError)
 
 
 @dataclass
@@ -137,12 +138,12 @@ class Database:
             yield
         except (BatchError, *TASK_ERRORS):
             raise
-        except (ImportError, ArgumentError) as error:
-            raise ConnectionSetupError(
-                f"SQLAlchemy cannot open the connection {self.name!r}. Is its driver installed? {self._words(error)}"
-            ) from None
         except Exception as error:  # A hook may raise the errors of any driver, and of whatever issues its tokens.
             words = self._words(getattr(error, "orig", None) or error)
+            if isinstance(error, _MISTAKES) or isinstance(error.__context__, ImportError):
+                raise ConnectionSetupError(
+                    f"The connection {self.name!r} cannot be opened. Check its extras and its driver. {words}"
+                ) from None
             failure = SqlUnavailableError(f"Cannot connect to {self.name!r}: {words}")
             failure.unreachable = True
             raise failure from None

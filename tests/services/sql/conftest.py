@@ -4,6 +4,7 @@ import pytest
 
 from airflow_batch.components.builtin.sql import Sql
 from tests.services.direct import bind
+from tests.support.databases import CONNECTOR
 from tests.support.mariadb import MariaDB
 from tests.support.postgres import Postgres
 
@@ -47,7 +48,7 @@ class Db:
         return [row["id"] for row in self("SELECT id FROM t ORDER BY id")]
 
 
-@pytest.fixture(params=["sqlite", "psycopg", "psycopg2", "mysqlclient", "mysql-connector-python"])
+@pytest.fixture(params=["sqlite", "psycopg", "psycopg2", "mysqlclient", CONNECTOR])
 def db(request, connect, tmp_path, monkeypatch):
     db = Db(request.param)
     if db.is_postgres:

@@ -262,3 +262,31 @@ def test_a_group_is_one_insert_that_keeps_types_and_digits(db):
     assert ["unnest" in each.pop("command") for each in (first, nulls, single)] == [True, True, False]
     assert first == single == row | {"ok": True, "note": "5%"}
     assert set(nulls.values()) == {None, "5%"}
+
+
+@on("psycopg")
+def test_a_group_cuts_no_text_to_fit_a_domain(db):
+    db("CREATE DOMAIN code AS varchar(3)")
+    db("CREATE TABLE u (code code)")
+    with pytest.raises(errors.SqlValueError, match="too long"):
+        db.stage("INSERT INTO u VALUES (:code)", bulk=True)([{"code": "abc"}, {"code": "abcd"}])
+
+
+@on("psycopg")
+@pytest.mark.parametrize("driver_is_known", [True, False])
+def test_each_new_connection_logs_in_through_the_hook(db, postgres, connect, monkeypatch, driver_is_known):
+    tokens = []
+
+    def get_iam_token(hook, connection):
+        tokens.append(postgres.password)
+        return connection.login, postgres.password, connection.port
+
+    monkeypatch.setattr("airflow.providers.postgres.hooks.postgres.PostgresHook.get_iam_token", get_iam_token)
+    if not driver_is_known:
+        monkeypatch.setattr("airflow_batch.services.sql.engines._SCHEMES", {})
+    connect(postgres.connection(password=None, extra={"iam": True}))
+    session = db.stage("SELECT pg_backend_pid() AS id")
+    [first], issued = session(), len(tokens)
+    postgres.execute(f"SELECT pg_terminate_backend({first['id']}, 60000)")
+    assert session() != [first]
+    assert len(tokens) == issued + 1

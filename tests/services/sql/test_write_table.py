@@ -282,3 +282,13 @@ def test_a_load_survives_a_kill_at_every_step(db, write, mode, after):
         if not was_killed:
             break
     assert step > 10
+
+
+@ON_EACH_DATABASE
+def test_an_empty_cell_is_null_where_it_cannot_be_text(db, tmp_path):
+    db("CREATE TABLE t (id int PRIMARY KEY, name text, price decimal(6, 2), day date, paid boolean)")
+    config = {"conn_id": "test", "table": "t", "key": ["id"], "data": "{{stages.read.output}}", "max_failed_records": 1}
+    stages = [stage("read", "read_file", {"path": "t.csv"}), stage("load", "write_table", config)]
+    files = {"t.csv": "id,name,price,day,paid\n1,,,,\n,x,,,\n2,b,1.50,2026-01-31,1\n"}
+    assert run({"stages": stages, "result": "{{stages.load.failures[*].index}}"}, tmp_path, files=files) == [1]
+    assert db.rows() == [(1, "", None, None, None), (2, "b", 1.5, "2026-01-31", True)]

@@ -38,6 +38,12 @@ _CODES: dict[type[SqlError], tuple[str, ...]] = {  # Prefixes of SQLSTATEs.
 }
 _ROW_AFFECTED_TWICE, _REFUSED_STATEMENT = "21000", ("42", "0A")
 _PLAIN_ITEM = re.compile(r"\s*(:\w+(\s*::[^:]+)?|cast\s*\(\s*:\w+\s+as\s[^:]+\)|((?!\bdefault\b)[^:]|::)*)\s*", re.I)
+_PARAMETER_TYPES = """
+    SELECT CASE WHEN 'd' IN (type.typtype, member.typtype) THEN '' ELSE format_type(type.oid, -1) END
+    FROM pg_prepared_statements, unnest(parameter_types) WITH ORDINALITY AS parameter (type, number)
+    JOIN pg_type AS type ON type.oid = parameter.type LEFT JOIN pg_type AS member ON member.oid = type.typelem
+    WHERE name = 'airflow_batch' ORDER BY number
+"""
 
 # psycopg warns of its own clean-up after each executemany that fails, which we report properly.
 logging.getLogger("psycopg").addFilter(lambda record: not str(record.msg).startswith("error ignored"))
@@ -120,6 +126,8 @@ class _Plan(Plan):
             cursor.execute("SAVEPOINT insert_many")
             try:
                 self._types = self._types or self._parameter_types(cursor, insert)
+                if not all(self._types):
+                    return False
                 cursor.execute(self._from_arrays(insert, [kind for kind, _ in arrays]), [array for _, array in arrays])
             except connection.dialect.loaded_dbapi.Error as error:
                 if (code := _sqlstate(error)) != _ROW_AFFECTED_TWICE and not code.startswith(_REFUSED_STATEMENT):
@@ -130,14 +138,14 @@ class _Plan(Plan):
         return True
 
     def _parameter_types(self, cursor: Any, insert: Insert) -> list[str]:
-        """The type that the server takes a text for at each parameter of the row."""
+        """The type that the server takes a text for at each parameter of the row.
+
+        It is empty for a domain, since a cast to one would cut a text that is too long, where an INSERT refuses it.
+        """
         numbers = {slot: f"${number}" for number, slot in enumerate(insert.slots, 1)}
         statement = self.statement.render(numbers.__getitem__, str, end=insert.row[1] + 1)
         cursor.execute(f"PREPARE airflow_batch AS {statement}")
-        cursor.execute(
-            "SELECT format_type(type, -1) FROM pg_prepared_statements, unnest(parameter_types) WITH ORDINALITY "
-            "AS parameter (type, number) WHERE name = 'airflow_batch' ORDER BY number"
-        )
+        cursor.execute(_PARAMETER_TYPES)
         types = [name for (name,) in cursor.fetchall()]
         cursor.execute("DEALLOCATE airflow_batch")
         return types

@@ -10,7 +10,8 @@ from sqlalchemy import Connection
 from airflow_batch.services.sql.dialects import postgres_types as types
 from airflow_batch.values import decode
 
-_CHUNK_BYTES = 256 * 1024
+_CHUNK_BYTES = 32 * 1024
+"""Small enough for its cells to stay in the CPU's cache."""
 
 
 class Driver(ABC):

@@ -57,7 +57,7 @@ class Profile:
             for moment in map(dates.read_iso, set(filter(None, values))):
                 if isinstance(moment, datetime):
                     self._times.add("timestamptz" if moment.tzinfo else "timestamp")
-        elif kinds <= NUMBERS and may_have_long_numbers(encode(values)):
+        elif kinds <= NUMBERS and (may_have_long_numbers(json := encode(values)) or b"e" in json):
             for value in filter(None, values):
                 number = as_decimal(value)
                 self.whole_digits = max(self.whole_digits, number.adjusted() + 1)

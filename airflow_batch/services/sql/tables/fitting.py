@@ -38,6 +38,8 @@ Kind = Literal[
     "decimal",
     "double",
     "single",
+    "boolean",
+    "uuid",
     "date",
     "time",
     "timestamp",
@@ -80,6 +82,16 @@ class Fitter(NamedTuple):
 
 def fitter(column: TableColumn, source: LogicalType | None) -> Fitter:
     """`source` is the values' type, where that is known."""
+    plain = _fitter(column, source)
+    if source != "string" or column.kind in ("text", "binary", "other"):
+        return plain
+    # A CSV file has no other way to say that a number or a date is missing.
+    return Fitter(
+        lambda values: "" not in values and plain.passes(values), lambda text: None if text == "" else plain.fit(text)
+    )
+
+
+def _fitter(column: TableColumn, source: LogicalType | None) -> Fitter:
     limit = column.limit
     match column.kind:
         case "text":
@@ -211,7 +223,7 @@ def _sqlite_number(value: Any) -> Any:
     if type(value) not in NUMBERS and not (type(value) is str and _NUMERAL.fullmatch(value)):
         return scalar(value)
     number = _number(value)
-    return int(number) if abs(number) < 2**63 and not _has_more_places(number, 0) else _double(value)
+    return int(number) if -(2**63) <= number < 2**63 and not _has_more_places(number, 0) else _double(value)
 
 
 def _moment(value: Any, digits: int) -> datetime:

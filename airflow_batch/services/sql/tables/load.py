@@ -193,11 +193,11 @@ class _Sender:
     def _fitted(self, records: list[Any], problems: Problems) -> list[list[Any]]:
         columns = self._load.data.columns_of(records, list(self._fitters), problems)
         for (name, each), values in zip(self._fitters.items(), columns, strict=True):
+            if not each.passes(values):
+                _fit_each(each, name, values, problems)
             if name in self._load.key and None in values:
                 for position in (position for position, value in enumerate(values) if value is None):
                     problems.setdefault(position, f"Column {name!r} is part of the key, and is null.")
-            if not each.passes(values):
-                _fit_each(each, name, values, problems)
         return columns
 
     def _send_batch(self, first: _Rows, others: Iterator[_Rows]) -> None:

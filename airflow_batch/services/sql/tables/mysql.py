@@ -77,6 +77,8 @@ class MySQLTable(Table):
                 return f"DECIMAL({column.precision}, {column.scale or 0})"
             if profile.places <= (places := min(_MOST_DIGITS - profile.whole_digits, _MOST_PLACES)):
                 return f"DECIMAL({_MOST_DIGITS}, {places})"
+            if not profile.is_long:
+                return _TYPES["number"]
         if column.type in _TYPES:
             return _TYPES[column.type]
         if not key_columns:

@@ -27,6 +27,8 @@ _KINDS: list[tuple[Any, Kind]] = [
     (sa.Integer, "integer"),
     (sa.Float, "double"),
     (sa.Numeric, "decimal"),
+    (sa.Boolean, "boolean"),
+    (sa.Uuid, "uuid"),
     (sa.DateTime, "timestamp"),
     (sa.Date, "date"),
     (sa.Time, "time"),
