@@ -1,11 +1,12 @@
 import pytest
 
+from airflow_batch.engine.recovery.retention import remove
 from airflow_batch.engine.state.manifest import Schedule
 from airflow_batch.engine.state.watermarks import read_watermark, write_watermark
 from airflow_batch.errors import BatchError
 from airflow_batch.store import open_store
 from tests.engine.rig import Service, Tasks
-from tests.support.running import loop, python, redrive, run, stage
+from tests.support.running import loop, python, redrive, run, stage, stored_run
 
 
 def sync(service, watermark=None, **config):
@@ -82,4 +83,82 @@ def test_a_failure_that_a_nested_loop_tolerated_holds_it_even_after_the_items_ch
 def test_a_next_that_fails_fails_the_run(tmp_path):
     with pytest.raises(BatchError, match="next watermark failed"):
         run(sync(Service(), {"next": "{{stages.new.output[5]}}"}), tmp_path, {"items": [1]})
+    assert watermark(tmp_path) == 0
+
+
+def test_a_restart_keeps_its_watermark_and_never_moves_it_back(tmp_path):
+    pipeline = sync(Service())
+    run(pipeline, tmp_path, {"items": [1, 2, 3]})
+    assert (run(pipeline, tmp_path, {"items": [1, 2]}), watermark(tmp_path)) == ([1, 2], 3)
+    assert (run(pipeline, tmp_path, {"items": [1, 2, 4]}), watermark(tmp_path)) == ([1, 2, 4], 4)
+    run(pipeline, tmp_path, {"items": [5]}, run_id="later")
+    assert (run(pipeline, tmp_path, {"items": [1, 9]}), watermark(tmp_path)) == ([1, 9], 5)
+
+
+@pytest.mark.parametrize("is_cleaned", [False, True])
+def test_runs_that_a_failure_holds_back_take_over_the_successes(is_cleaned, tmp_path):
+    sent = []
+
+    def send(item, key):
+        sent.append((item, key))
+        return 10 * service(item)
+
+    service, pipeline = Service(2), sync(None)
+    pipeline["stages"][-1] = python("call", send, {"args": {"item": "{{record.value}}", "key": "{{record.key}}"}})
+    for day, items in enumerate([[1, 2, 3, 3], [1, 2, 3, 3, 4], [1, 2, 3, 3, 4, 5]]):
+        assert run(pipeline, tmp_path, {"items": items}, run_id=f"day-{day}") == [10 * n for n in items if n != 2]
+        if is_cleaned:
+            remove(stored_run(tmp_path, f"day-{day}"))
+    service.refuses = set()
+    assert run(pipeline, tmp_path, {"items": items}, run_id="last") == [10 * n for n in items]
+    assert ([item for item, _ in sent], len(set(sent))) == ([1, 2, 3, 3, 2, 4, 2, 5, 2], 6)
+    if not is_cleaned:
+        assert (redrive(pipeline, tmp_path, run_id="day-0"), len(sent)) == ([10, 20, 30, 30], 9)
+        for run_id in ("day-0", "day-1", "day-2", "last"):
+            remove(stored_run(tmp_path, run_id))
+    assert (watermark(tmp_path), list((tmp_path / "work/takeovers").rglob("*.*"))) == (5, [])
+
+
+def test_a_row_that_was_updated_meanwhile_is_not_taken_over(tmp_path):
+    service = Service("bad")
+    new = stage("new", "filter", {"items": "{{input.items}}", "condition": "item.at > run.watermark"})
+    call = python("call", service, {"data": "{{record.value.name}}"})
+    pipeline = {
+        "watermark": {"initial": 0, "next": "{{max(stages.new.output[*].at)}}", "scope": "all"},
+        "stages": [new, *loop(call, items="{{stages.new.output}}", key="id", max_failed_records=1)],
+    }
+    for at, name in [(1, "old"), (2, "new")]:
+        run(
+            pipeline,
+            tmp_path,
+            {"items": [{"id": 1, "at": at, "name": name}, {"id": 2, "at": 1, "name": "bad"}]},
+            run_id=name,
+        )
+    assert service.calls == ["old", "bad", "new", "bad"]
+
+
+def test_another_input_needs_a_scope_which_gives_the_watermark_to_its_owner(tmp_path):
+    def regional(**watermark):
+        rows = stage("rows", "json_transform", {"data": ["{{input.region}}", "{{run.watermark}}"]})
+        return {"watermark": {"initial": 0, "next": "{{run.watermark + 1}}", **watermark}, "stages": [rows]}
+
+    run(regional(), tmp_path, {"region": "eu", "unused": 1}, run_id="1")
+    assert run(regional(), tmp_path, {"region": "eu", "unused": 2}, run_id="2") == ["eu", 1]
+    with pytest.raises(BatchError, match=r"input 'region'.*watermark\.scope"):
+        run(regional(), tmp_path, {"region": "us"}, run_id="3")
+    scoped = regional(scope="{{input.region}}")
+    results = [run(scoped, tmp_path, {"region": region}, run_id=f"s{n}") for n, region in enumerate(["us", "eu"] * 2)]
+    assert results == [["us", 0], ["eu", 2], ["us", 1], ["eu", 3]]
+
+
+@pytest.mark.parametrize("state", ["never begun", "cut off", "failed"])
+def test_a_run_with_undone_work_fails_and_names_the_stage_whatever_its_tasks_say(state, tmp_path):
+    tasks = Tasks(sync(Service(2, 3), items_per_task=1), tmp_path, {"items": [1, 2, 3]})
+    tasks.single("new")
+    if state == "cut off":
+        tasks.split(), tasks.range(0)
+    elif state == "failed":
+        tasks.whole()
+    with pytest.raises(BatchError, match="'each'"):
+        tasks.finish()
     assert watermark(tmp_path) == 0

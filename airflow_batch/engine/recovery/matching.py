@@ -91,10 +91,13 @@ class Matcher:
         own = tables.make(f"""
             FROM ({self._own_outcomes(earlier, with_items=config.removals)}) WHERE mark IN ({SUCCEEDED}, {FILTERED})
             QUALIFY row_number() OVER (PARTITION BY key ORDER BY age) = 1""")
+        # A loop that keeps no successes, having no calls or having been edited, makes this run's results again.
+        repeats = "false" if any(each.keeps_successes for each in earlier) else f"sequence = {sequence}"
+        successes = f"(SELECT * REPLACE (forgotten OR {repeats} AS forgotten) FROM {memory.successes()})"
         remembered = f"""(
             SELECT *, change != 'removed' AND stored_at >= {oldest} AS is_present,
                 is_present AND NOT forgotten AS is_live
-            FROM {memory.successes()})"""
+            FROM {successes})"""
         same = "true" if config.skip == "seen" else "{}.content = items.content"
         plain_skips = f"FROM {remembered} WHERE is_live AND settled AND {not config.results}"
         if tables.count(own):
