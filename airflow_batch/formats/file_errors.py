@@ -43,6 +43,10 @@ class FileError(BatchError):
     """A file cannot be found, read or written."""
 
 
+class FileAccessError(FileError):
+    """The file system or the server has refused, which says nothing of what the file holds."""
+
+
 class FileConnectionError(ServiceError, ConnectionError):
     """The store or the server of a file could not be reached, or dropped the connection.
 
@@ -55,7 +59,7 @@ class FileConnectionError(ServiceError, ConnectionError):
 
 @contextmanager
 def explained(verb: str, path: str, conn_id: str | None = None) -> Iterator[None]:
-    """Turns a refusal into a `FileError`, and a lost connection into a `FileConnectionError`."""
+    """Turns a refusal into a `FileAccessError`, and a lost connection into a `FileConnectionError`."""
     try:
         yield
     except (BatchError, StoreError):
@@ -74,10 +78,10 @@ def explained(verb: str, path: str, conn_id: str | None = None) -> Iterator[None
             if isinstance(error, PermissionError):
                 forget_filesystem(path, conn_id)  # Its key may have been replaced a moment ago.
             if names & _SSH_REFUSALS:
-                raise FileError(f"Cannot {verb} {path}: {str(error).rstrip('.')}.") from None
+                raise FileAccessError(f"Cannot {verb} {path}: {str(error).rstrip('.')}.") from None
         if not (isinstance(error, _REFUSALS) or code in _REFUSAL_CODES):
             raise
         reason = getattr(error, "strerror", None) or str(error)
         if isinstance(error, FileExistsError | NotADirectoryError):
             reason = "a file stands where its path needs a folder"
-        raise FileError(f"Cannot {verb} {path}: {reason.rstrip('.')}.") from None
+        raise FileAccessError(f"Cannot {verb} {path}: {reason.rstrip('.')}.") from None

@@ -35,9 +35,6 @@ def wait(n):
 def large(n):
     return str(n % 10) * 1_000_000
 
-def peak():
-    return max(resource.getrusage(who).ru_maxrss for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
-
 def peak_now(text):
     return [text, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024]
 """

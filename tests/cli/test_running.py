@@ -9,11 +9,10 @@ import shlex
 import signal
 import time
 from collections import Counter
-from contextlib import closing
 
 import pytest
 
-from tests.support.running import CommandLine, lay_out, loop, stage, transform
+from tests.support.running import lay_out, loop, stage, transform
 
 FILE = "test.pipeline.json"
 RUN = ("run", FILE, "--run-id", "one")
@@ -36,12 +35,6 @@ def noisy(n):
     return n
 """
 TWENTY = list(range(20))
-
-
-@pytest.fixture
-def cli(tmp_path):
-    with closing(CommandLine(tmp_path)) as command_line:
-        yield command_line
 
 
 def calling(cli, *flags, name="call", items=TWENTY, **config):
