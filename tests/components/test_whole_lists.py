@@ -234,3 +234,17 @@ def test_long_numbers_keep_their_digits_through_stored_lists(tmp_path):
     ]
     pipeline = {"stages": stages, "result": "{{stages.s.output[*].to_string(k)}}"}
     assert run(pipeline, tmp_path, files={"a.jsonl": "\n".join(lines)}) == [f"0.1000000000000000000{d}" for d in (1, 2)]
+
+
+def test_a_table_keeps_its_types_and_a_match_becomes_a_struct(tmp_path):
+    from pyarrow.parquet import read_schema
+
+    stages = [
+        stage("read", "read_file", {"path": "a.csv", "columns": {"day": "date"}}),
+        stage("d", "distinct", {"items": "{{stages.read.output}}"}),
+        stage("s", "sort", {"items": "{{stages.d.output}}", "by": ["day"]}),
+        stage("j", "join", {"left": "{{stages.s.output}}", "right": "{{stages.d.output}}", "on": "day", "as": "m"}),
+        stage("save", "write_file", {"data": "{{stages.j.output}}", "path": "a.parquet"}),
+    ]
+    run({"stages": stages}, tmp_path, files={"a.csv": "day\n2026-01-02\n2026-01-01\n"})
+    assert list(map(str, read_schema(tmp_path / "a.parquet").types)) == ["date32[day]", "struct<day: string>"]

@@ -91,7 +91,7 @@ class Join(Component):
 
         def run(left: Any, right: Any, left_key: ItemKey, right_key: ItemKey) -> Any:
             if (columns := columns_of(left)) is not None and joiner.how != "anti":
-                columns = {**columns, joiner.name: Column("json")}
+                columns = {**columns, joiner.name: Column()}  # A sink works out the matches' type from their values.
             return list_of(joiner.lines(left, left_key, right, right_key), context, columns, left, right)
 
         return Compute(invoke(run, as_array(trees["left"], "left"), as_array(trees["right"], "right"), *keys))
