@@ -31,6 +31,10 @@ class ListPushdown:
     key: str
     """A digest of the computation, constants included, that is the same in any process."""
     apply: Callable[[Block], Block]
+    tree: Tree
+    """What `apply` computes, from the variable `block`."""
+    is_filter: bool
+    """If so, `apply` gives a boolean for each item, which says whether it is kept."""
 
 
 @dataclass(frozen=True)
@@ -40,13 +44,30 @@ class FoldPushdown:
     """Gives a partial result, which is a small JSON value."""
     merge: Callable[[list[Any]], Any]
     """Gives one partial result for several in a row. It raises no error."""
+    tree: Tree
+    """What `apply` computes, from the variable `block`."""
 
 
 def list_pushdown(bound_tree: Tree, source: LazyList) -> ListPushdown | None:
     """The whole tree as a function of each block of `source`, if it is one."""
     if bound_tree.children and stored_source(bound_tree) is source and (key := _key("list", bound_tree)):
-        return ListPushdown(key, _per_block(bound_tree))
+        flags = _flags(tree := _over_block(bound_tree))
+        return ListPushdown(key, per_block(flags or tree), flags or tree, flags is not None)
     return None
+
+
+def _flags(tree: Tree) -> Tree | None:
+    """For a tree that only leaves out some items of the block, one that says of each item whether it is kept."""
+    if tree.kind != "each" or tree.children[0].children:
+        return None
+    items, block = tree.children
+    condition, result = block.children
+    if result.kind != "local" or result.value is not block.binds[0]:
+        return None
+    is_dropped = Tree("not", (condition,))
+    if not block.value:
+        is_dropped = Tree("or", (is_dropped, Tree("equal", (result, literal(None)))))
+    return tree.over([items, block.over([literal(True), Tree("not", (is_dropped,))])])
 
 
 def fold_pushdowns(bound_tree: Tree, source: LazyList) -> list[FoldPushdown]:
@@ -125,17 +146,18 @@ def _folds(tree: Tree) -> Iterator[tuple[Tree, LazyList, str]]:
 
 
 def _fold_pushdown(call: Tree, key: str) -> FoldPushdown:
-    fold, items = FOLDS[call.value], call.children[0]
-    return FoldPushdown(key, fold.part if items.is_atom else _per_block(items, then=fold.part), fold.merge)
+    fold = FOLDS[call.value]
+    tree = invoke(fold.part, items := _over_block(call.children[0]))
+    return FoldPushdown(key, fold.part if items.is_atom else per_block(tree), fold.merge, tree)
 
 
 def _over_block(tree: Tree) -> Tree:
     return tree.over([_over_block(tree.children[0]), *tree.children[1:]]) if tree.children else variable("block")
 
 
-def _per_block(tree: Tree, then: Callable[[Block], Any] | None = None) -> Callable[[Block], Any]:
-    body = hoist(_over_block(tree), repeated=True)
-    return compile_tree(invoke(then, body) if then else body, "block")
+def per_block(tree: Tree) -> Callable[[Block], Any]:
+    """A tree as a function of its variable `block`."""
+    return compile_tree(hoist(tree, repeated=True), "block")
 
 
 def _key(purpose: str, tree: Tree) -> str | None:

@@ -1,6 +1,8 @@
 """Reading a stored list."""
 
 from collections.abc import Iterable, Iterator
+from io import BytesIO
+from itertools import compress
 from typing import Any
 
 from msgspec import Struct
@@ -24,13 +26,20 @@ class Segment(Struct, omit_defaults=True):
     lists: dict[str, "Segment"] = {}
     short_numbers: bool = False
     """Floats are known to hold all of its numbers, so a reader need not search for long ones."""
+    source: "Segment | None" = None
+    """If given, the items are some of that segment's, and the file has a byte for each of those: 1 if it is kept."""
 
-    def files(self) -> Iterator["Segment"]:
-        """This segment and those of its pushdowns, where they have a file."""
+    def files(self) -> Iterator[tuple[str, int]]:
+        """The key and size of its file and of its pushdowns' files."""
         if self.count:
-            yield self
+            yield self.key, self.source.count if self.source else self.size
         for derived in self.lists.values():
             yield from derived.files()
+
+
+def split_lines(lines: bytes) -> list[bytes]:
+    """Each line with its line feed. `bytes.splitlines` takes several times as long, and also cuts at a return."""
+    return BytesIO(lines).readlines()
 
 
 class StoredList(LazyList):
@@ -86,10 +95,20 @@ class StoredList(LazyList):
 
     def _read(self, segment: Segment, size: int) -> Iterator[bytes]:
         left = segment.size
-        if file := self.store.open(segment.key):
+        if segment.source:
+            for lines in self._selected(segment, segment.source, size):
+                left -= len(lines)
+                yield lines
+        elif file := self.store.open(segment.key):
             with self.store.guard(), file:
                 while (lines := file.read(size) + file.readline()).endswith(b"\n"):
                     left -= len(lines)
                     yield lines
         if left:
             raise self.store.missing(segment.key)
+
+    def _selected(self, segment: Segment, source: Segment, size: int) -> Iterator[bytes]:
+        flags = BytesIO(self.store.get(segment.key) or b"")
+        for lines in map(split_lines, self._read(source, size)):
+            if kept := b"".join(compress(lines, flags.read(len(lines)))):
+                yield kept

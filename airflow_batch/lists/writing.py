@@ -1,16 +1,18 @@
 """Writing a stored list, and on the way computing what later stages will ask of it."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice
+from itertools import compress, islice
 from typing import Any
+
+from msgspec import structs
 
 from airflow_batch.columns import Columns
 from airflow_batch.errors import BatchError, StoreError
 from airflow_batch.expressions.pushdown import FoldPushdown, ListPushdown
-from airflow_batch.lists.stored import BLOCK_BYTES, Segment, StoredList
+from airflow_batch.lists.stored import BLOCK_BYTES, Segment, StoredList, split_lines
 from airflow_batch.settings import MB
 from airflow_batch.store import PendingFile, Store
 from airflow_batch.values import (
@@ -26,6 +28,8 @@ INLINE_BYTES = 64 * 1024
 """A list up to this size travels as a plain value."""
 SEGMENT_BYTES = 64 * MB
 """Bounds what a reader must skip to reach an item."""
+_SPARSE = 4
+"""A filter that keeps less than one item in so many has them copied, or its readers would mostly read to skip."""
 
 
 @dataclass(frozen=True)
@@ -50,31 +54,34 @@ class SegmentWriter:
     ) -> None:
         self.count = self.size = 0
         self._store, self._durable = store, durable
-        self._key = f"{folder}/{os.urandom(8).hex()}.jsonl"
+        self._stem = f"{folder}/{os.urandom(8).hex()}"
         self._pending: PendingFile | None = None
-        self._short_numbers = True
+        self._short_numbers, self._keeps_flags = True, False
         self._folds: dict[str, tuple[FoldPushdown, list[Any]]] = {
             pushdown.key: (pushdown, []) for pushdown in pushdowns.folds
         }
-        self._lists = {
-            pushdown.key: (pushdown, SegmentWriter(store, folder, further)) for pushdown, further in pushdowns.lists
+        self._lists: dict[str, tuple[ListPushdown, SegmentWriter]] = {
+            pushdown.key: (pushdown, (_FilterWriter if pushdown.is_filter else SegmentWriter)(store, folder, further))
+            for pushdown, further in pushdowns.lists
         }
 
-    def add(self, block: list[Any]) -> None:
+    def add(self, block: list[Any], encode: Callable[[list[Any]], tuple[bytes, bool]] = encode_block) -> None:
+        """`encode` is the last to see the items, so it may change them."""
         if block:
-            lines, short_numbers = encode_block(block)
-            self._write(lines, len(block), short_numbers)
             self._push_down(block)
+            lines, short_numbers = encode(block)
+            self._write(lines, len(block), short_numbers)
 
     def add_lines(self, lines: bytes, count: int, short_numbers: bool = False) -> None:
         """`short_numbers` promises that floats hold all the numbers, which saves searching for long ones."""
         if count:
             short_numbers = short_numbers or floats_suffice(lines)
-            self._write(lines, count, short_numbers)
             if self._folds or self._lists:
                 self._push_down((FLOAT_DECODER if short_numbers else EXACT_DECODER).decode_lines(lines))
+            self._write(lines, count, short_numbers)
 
-    def finish(self) -> Segment:
+    def finish(self, source: Segment | None = None) -> Segment:
+        """`source` is the segment that a pushdown's writer was fed from."""
         if self._pending:
             self._pending.publish()
             self._pending = None
@@ -82,8 +89,10 @@ class SegmentWriter:
         for key, (pushdown, partials) in self._folds.items():
             with suppress(BatchError):
                 folds[key] = pushdown.merge(partials or [pushdown.apply([])])
-        lists = {key: writer.finish() for key, (_, writer) in self._lists.items()}
-        return Segment(self._key, self.count, self.size, folds, lists, self._short_numbers)
+        segment = Segment(self._key, self.count, self.size, short_numbers=self._short_numbers)
+        segment.source = source if self._keeps_flags else None
+        lists = {key: writer.finish(segment) for key, (_, writer) in self._lists.items()}
+        return structs.replace(segment, folds=folds, lists=lists)
 
     def discard(self) -> None:
         if self._pending:
@@ -92,12 +101,26 @@ class SegmentWriter:
         for _, writer in self._lists.values():
             writer.discard()
 
+    @property
+    def _key(self) -> str:
+        return f"{self._stem}.{'flags' if self._keeps_flags else 'jsonl'}"
+
+    def _filters(self) -> list["_FilterWriter"]:
+        return [writer for _, writer in self._lists.values() if isinstance(writer, _FilterWriter)]
+
     def _write(self, lines: bytes, count: int, short_numbers: bool) -> None:
+        self._store_bytes(lines, count, len(lines), short_numbers)
+        if filters := self._filters():
+            each_line = split_lines(lines)
+            for writer in filters:
+                writer.write_kept(each_line, short_numbers)
+
+    def _store_bytes(self, data: bytes, count: int, size: int, short_numbers: bool) -> None:
         if self._pending is None:
             self._pending = self._store.create(self._key, durable=self._durable)
-        self._pending.write(lines)
+        self._pending.write(data)
         self.count += count
-        self.size += len(lines)
+        self.size += size
         self._short_numbers &= short_numbers
 
     def _push_down(self, block: list[Any]) -> None:
@@ -108,9 +131,41 @@ class SegmentWriter:
                 del self._folds[key]
         for key, (pushdown, writer) in list(self._lists.items()):
             try:
-                writer.add(pushdown.apply(block))
+                if isinstance(writer, _FilterWriter):
+                    writer.keep(block, pushdown.apply(block))
+                else:
+                    writer.add(pushdown.apply(block))
             except BatchError:
                 self._lists.pop(key)[1].discard()
+
+
+class _FilterWriter(SegmentWriter):
+    """Writes what a filter keeps of another writer's items: as flags, or as a copy if they are few.
+
+    For each block, `keep` is given its items and then `write_kept` its lines, so nothing is encoded twice.
+    """
+
+    _flags = b""
+    _skipped = 0
+    """How many items came before the first block of which any was kept."""
+
+    def keep(self, block: list[Any], flags: list[bool]) -> None:
+        self._flags = bytes(flags)
+        if kept := list(compress(block, flags)):
+            self._push_down(kept)
+
+    def write_kept(self, lines: list[bytes], short_numbers: bool) -> None:
+        kept, flags = list(compress(lines, self._flags)), self._flags
+        if not self.count:
+            if not kept:
+                self._skipped += len(lines)
+                return
+            self._keeps_flags = _SPARSE * len(kept) >= self._skipped + len(lines)
+            flags = bytes(self._skipped * self._keeps_flags) + flags
+        data = flags if self._keeps_flags else b"".join(kept)
+        self._store_bytes(data, len(kept), sum(map(len, kept)), short_numbers)
+        for writer in self._filters() if kept else ():
+            writer.write_kept(kept, short_numbers)
 
 
 class ListWriter:

@@ -24,7 +24,16 @@ from airflow_batch.expressions import (
     search,
     struct,
 )
-from tests.support.expressions import EXTENDED, STANDARD, Blocks, exact, outcome, random_expression, random_value
+from tests.support.expressions import (
+    EXTENDED,
+    STANDARD,
+    Blocks,
+    exact,
+    made_by,
+    outcome,
+    random_expression,
+    random_value,
+)
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=60)
 randoms = st.randoms(use_true_random=True)
@@ -74,7 +83,7 @@ def tapped(tree_over, items, size):
     tree, results = tree_over(placeholder), {}
     for pushdown in filter(None, [list_pushdown(tree, placeholder), *fold_pushdowns(tree, placeholder)]):
         try:
-            parts = json.loads(json.dumps([pushdown.apply(block) for block in blocks]))
+            parts = json.loads(json.dumps([made_by(pushdown, block) for block in blocks]))
         except ExpressionError:
             continue
         if hasattr(pushdown, "merge"):

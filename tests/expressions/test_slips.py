@@ -24,7 +24,7 @@ from airflow_batch.expressions import (
     with_time_limit,
 )
 from airflow_batch.values import decode, encode
-from tests.support.expressions import Blocks
+from tests.support.expressions import Blocks, made_by
 
 COLUMNS = {"id": Column("string"), "country": Column("string"), "n": Column("integer"), "any": Column()}
 ROWS = [{"id": "1", "country": "DE", "n": 5, "any": "7"}, {"id": "2", "country": "FR", "n": 3, "any": "n/a"}]
@@ -121,7 +121,7 @@ def test_pushdowns_are_used_on_a_table_and_hide_no_slip():
         tree = over(unwritten := Blocks(None))
         results = {fold.key: [fold.apply(ROWS)] for fold in fold_pushdowns(tree, unwritten)}
         if pushdown := list_pushdown(tree, unwritten):
-            results[pushdown.key] = Blocks(pushdown.apply(ROWS))
+            results[pushdown.key] = Blocks(made_by(pushdown, ROWS))
         assert results
         return over(items := table(pushdowns=results)), items
 

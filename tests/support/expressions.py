@@ -2,7 +2,7 @@
 
 import json
 from decimal import Decimal
-from itertools import cycle
+from itertools import compress, cycle
 
 from airflow_batch.expressions import ExpressionError
 from airflow_batch.values import LazyList
@@ -33,6 +33,11 @@ class Blocks(LazyList):
 
     def precomputed(self, key):
         return self.pushdowns.get(key)
+
+
+def made_by(pushdown, block):
+    made = pushdown.apply(block)
+    return list(compress(block, made)) if getattr(pushdown, "is_filter", False) else made
 
 
 def exact(value):

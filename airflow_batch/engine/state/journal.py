@@ -68,7 +68,7 @@ class Commit(Struct, omit_defaults=True):
 
     def files(self) -> Iterator[tuple[str, int]]:
         for segment in filter(None, (self.output, self.failures, self.ahead, self.nested)):
-            yield from ((each.key, each.size) for each in segment.files())
+            yield from segment.files()
         yield from ((key, self.stop - self.start) for key in (self.marks, self.reached) if key)
 
 
