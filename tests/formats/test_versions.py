@@ -21,7 +21,7 @@ def test_a_file_beside_the_pipeline_is_the_same_in_another_clone(tmp_path, path)
     os.utime((tmp_path / "clone").replace(file), (1, 1))
     assert source.survey(context(folder)) == pieces
     assert not source.was_rewritten(pieces, context(folder))
-    assert [chunk.lines for chunk in source.read(pieces[0], context(folder))] == [b"1\n"]
+    assert b"".join(chunk.lines for chunk in source.read(pieces[0], context(folder))) == b"1\n"
 
     file.write_text("2\n")
     assert source.was_rewritten(pieces, context(folder))
