@@ -53,6 +53,18 @@ def run(tmp_path):
     return run
 
 
+def run_until_killed(function):
+    """Calls it in a process that leads a group of its own, so that its workers can be killed with it."""
+
+    def lead():
+        os.setsid()
+        function()
+
+    (process := multiprocessing.get_context("fork").Process(target=lead)).start()
+    process.join()
+    assert process.exitcode == -signal.SIGKILL
+
+
 @pytest.mark.parametrize("name", STORIES)
 def test_day_after_day(name, run, services):
     STORIES[name](partial(run, name), services)
@@ -82,6 +94,28 @@ def test_a_day_with_nothing_but_an_old_reject_succeeds(run, services):
     assert [(day["succeeded"], day["skipped"], day["failed"]) for day in days] == [(1, 0, 1), (0, 1, 1)]
 
 
+def test_the_run_after_a_killed_replay_repeats_events_with_their_idempotency_keys(run, services):
+    source = services.file("events.jsonl", *(json.dumps({"id": id, "customer": id % 2}) for id in range(10)))
+    group = multiprocessing.Value("i")
+
+    def kill(request):
+        os.killpg(group.value, signal.SIGKILL)
+        return {}
+
+    def doomed_run():
+        group.value = os.getpid()
+        run("event-replay", "killed", source=source)
+
+    services.api.script("/events", *[{}] * 5, kill, {})
+    run_until_killed(doomed_run)
+
+    assert run("event-replay", source=source) == []
+    sent = [(json.loads(seen.body)["id"], seen.headers["Idempotency-Key"]) for seen in services.api.seen]
+    applied = [id for id, _ in dict.fromkeys(sent)]
+    assert sorted(applied, key=lambda id: id % 2) == [0, 2, 4, 6, 8, 1, 3, 5, 7, 9]
+    assert len(sent) > 10
+
+
 @pytest.fixture
 def deliveries(services):
     place = Folder(services.folder)
@@ -106,14 +140,10 @@ def test_a_crash_before_or_after_any_move_quarantines_no_good_file(moment, resum
         die_when_due()
 
     def doomed_run():
-        os.setsid()
         move_file.move = doomed_move
         run("inbox", "killed", **given)
 
-    (process := multiprocessing.get_context("fork").Process(target=doomed_run)).start()
-    process.join()
-    assert process.exitcode == -signal.SIGKILL
-
+    run_until_killed(doomed_run)
     run("inbox", "killed" if resumes else "next", **given)
 
     assert delivered(deliveries) == SORTED
