@@ -21,7 +21,7 @@ test-slow: .venv/.dev  ## Crashes, Celery, the browser and installation
 test-versions: $(VERSIONS:%=test-on-%)  ## The tutorial and the tab, on the oldest and the newest Airflow
 
 test-on-%: .venv/.dev .venv/airflow-%/.installed
-	TEST_AIRFLOW_PYTHON=.venv/airflow-$*/bin/python $(BIN)/pytest -q tests/live/test_versions.py
+	TEST_AIRFLOW_PYTHON=.venv/airflow-$*/bin/python $(BIN)/pytest -q tests/live/test_versions.py tests/ui/test_in_airflow.py
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

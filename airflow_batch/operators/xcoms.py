@@ -10,7 +10,7 @@ from airflow.sdk.exceptions import XComNotFound
 from airflow_batch.engine.state.manifest import StoredRun
 from airflow_batch.errors import BatchError
 from airflow_batch.formats.foreign import to_json
-from airflow_batch.values import LazyList, indented
+from airflow_batch.values import LazyList, indented, may_have_long_numbers
 from airflow_batch.xcom import MARK, exact_xcom, readable_xcom, resolve
 
 RETURN_KEY = "return_value"
@@ -27,7 +27,7 @@ def publish(task: BaseOperator, context: Context, exact: dict[str, Any], *, with
     """What a task should return for the value that `exact` stands for."""
     readable = readable_xcom(exact)
     if task.do_xcom_push:
-        if with_exact:
+        if with_exact or may_have_long_numbers(exact.get("json", "").encode()):
             context["ti"].xcom_push(EXACT_KEY, exact)
         if readable is None:  # Airflow would push nothing, and a mapped task's later results would move up.
             context["ti"].xcom_push(RETURN_KEY, None)

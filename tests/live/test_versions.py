@@ -3,13 +3,14 @@
 import json
 import shutil
 import zipfile
+from urllib.parse import quote
 
 import pytest
 
-from airflow_batch import DAG_TAG
 from tests.support.airflow import ROOT, TestAirflow
 from tests.support.running import loop, stage
 from tests.support.scenes import tab
+from tests.ui.conftest import PATIENCE, browser  # noqa: F401
 
 pytestmark = pytest.mark.slow
 
@@ -33,6 +34,9 @@ def airflow(tmp_path_factory):
         shutil.copy(ROOT / "dags" / example, airflow.dags)
     airflow.write("one", {**SHIPPING, "tasks": "one"}, {"shop.py": SHOP})
     airflow.write("broken", '{"stages": [{"id": "a", "component": "fliter"}]}')
+    (airflow.dags / "foreign.py").write_text(
+        "from airflow.sdk import DAG, task\nwith DAG('foreign'): task(lambda: 1, task_id='t')()"
+    )
     with zipfile.ZipFile(airflow.dags / "team.zip", "w") as archive:
         archive.write(ROOT / "dags" / "batch_pipelines.py", "team_loader.py")
         archive.writestr("shipping/zipped.pipeline.json", json.dumps(SHIPPING))
@@ -44,7 +48,10 @@ def airflow(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def runs(airflow):
-    return {name: airflow.trigger(name) for name in ("batch-processing", "hand_written", "one", "zipped", "broken")}
+    return {
+        name: airflow.trigger(name)
+        for name in ("batch-processing", "hand_written", "one", "zipped", "broken", "foreign")
+    }
 
 
 def test_the_tutorial_and_a_hand_written_dag_run(airflow, runs):
@@ -68,12 +75,20 @@ def test_a_broken_file_explains_itself(runs):
     assert "Did you mean 'filter'?" in runs["broken"].log("result")
 
 
-def test_the_tab_applies_to_the_tag_of_our_dags(airflow, runs):
-    [plugin] = [each for each in airflow.request("GET", "/plugins")["plugins"] if each["name"] == "airflow_batch"]
+def test_the_tab_is_on_our_dags_and_from_3_4_on_no_others(airflow, runs, browser):  # noqa: F811
+    page = browser.new_page(viewport={"width": 1800, "height": 1000})
+    page.set_default_timeout(PATIENCE)
+    page.context.add_cookies([{"name": "_token", "value": airflow.token("admin"), "url": airflow.url}])
 
-    assert [view["applies_to"] for view in plugin["external_views"]] == [{"dag.tags.name": [DAG_TAG]}]
-    for name in runs:
-        assert DAG_TAG in [tag["name"] for tag in airflow.dag(name)["tags"]]
+    def has_tab(run):
+        page.goto(f"{airflow.url}/dags/{run.dag_id}/runs/{quote(run.run_id)}/details", wait_until="networkidle")
+        page.locator("a[href$='/code']").wait_for()
+        return page.locator("a[href$='/plugin/batch']").count() == 1
+
+    assert [run.wait() for run in (runs["one"], runs["hand_written"], runs["foreign"])] == ["success"] * 3
+    assert (has_tab(runs["one"]), has_tab(runs["hand_written"])) == (True, True)
+    assert has_tab(runs["foreign"]) == airflow.request("GET", "/version")["version"].startswith(("3.2", "3.3"))
+    page.close()
 
 
 def test_the_tab_shows_a_run_of_either_layout_and_redrives_it(airflow, runs):
