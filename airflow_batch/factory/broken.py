@@ -16,8 +16,7 @@ from airflow_batch.operators.base import BatchOperator, Definition
 from airflow_batch.operators.sources import Source, last_good_sources
 from airflow_batch.pipeline import Pipeline, build_pipeline
 from airflow_batch.pipeline.documents import Document
-from airflow_batch.pipeline.json_text import read_text
-from airflow_batch.pipeline.loading import MAX_FILE_MB
+from airflow_batch.pipeline.json_text import MAX_FILE_MB, read_text
 from airflow_batch.pipeline.problems import CannotContinueError, Problems
 
 INVALID_TAG = "invalid-pipeline"

@@ -19,6 +19,7 @@ from airflow_batch import DAG_TAG, FilterOperator, ForEachOperator, JsonTransfor
 from airflow_batch.errors import BatchError
 from airflow_batch.factory.broken import INVALID_TAG, problems_of
 from airflow_batch.operators.sources import local_cache
+from airflow_batch.pipeline import find_pipelines
 from airflow_batch.store import open_store
 from tests.support.airflow import ROOT
 from tests.support.running import loop, stage
@@ -54,7 +55,7 @@ def test_all_the_examples_load():
     bag = DagBag(ROOT / "dags")
 
     assert bag.import_errors == {}
-    assert len(bag.dags) == len(list((ROOT / "dags").glob("*.pipeline.json"))) + 1
+    assert len(bag.dags) == len(find_pipelines(ROOT / "dags")) + 1
     assert [dag.dag_id for dag in bag.dags.values() if INVALID_TAG in dag.tags] == []
 
 

@@ -15,20 +15,29 @@ RUNNABLE = [case for case in CASES if case.exit != 2]
 TOO_ODD_FOR_AIRFLOW = "data is only data"
 
 
+def as_dag(case, name):
+    if not case.file.endswith(".json"):
+        return f"{case.pipeline}\nname: {name}\n"
+    pipeline = json.loads(case.pipeline.lstrip("\ufeff")) if isinstance(case.pipeline, str) else case.pipeline
+    if case.name == TOO_ODD_FOR_AIRFLOW:
+        pipeline = {**pipeline, "input": {"properties": {"items": {"default": case.input["items"]}}}}
+    return {**pipeline, "name": name}
+
+
 @pytest.fixture(scope="module")
 def runs(airflow):
     """All are started at once, as the scheduler takes about a second for each task in a chain."""
     folders = {}
     for number, case in enumerate(RUNNABLE):
         folder = folders[str(case)] = airflow.dags / f"case-{number}"
-        pipeline = json.loads(case.pipeline.lstrip("\ufeff")) if isinstance(case.pipeline, str) else case.pipeline
         files = {
             name: text.replace('"notes.txt"', json.dumps(str(folder / "notes.txt"))) if name.endswith(".py") else text
             for name, text in (case.files or {}).items()
         }
-        if case.name == TOO_ODD_FOR_AIRFLOW:
-            pipeline = {**pipeline, "input": {"properties": {"items": {"default": case.input["items"]}}}}
-        lay_out(replace(case, pipeline={**pipeline, "name": folder.name}, files=files), folder)
+        lay_out(replace(case, pipeline=as_dag(case, folder.name), files=files), folder)
+        for name, value in (case.env or {}).items():
+            variable = {"key": name.removeprefix("AIRFLOW_VAR_").lower(), "value": value}
+            airflow.request("POST", "/variables", json=variable)
     airflow.parse()
     return {
         str(case): airflow.trigger(folders[str(case)].name, None if case.name == TOO_ODD_FOR_AIRFLOW else case.input)

@@ -185,12 +185,57 @@ def a_broken_pipeline_fails_on_its_schedule_and_alerts(airflow, name, tasks):
 
 
 @story(*BOTH)
-def a_record_that_segfaults_fails_alone(airflow, name, tasks):
-    scene = Scene(airflow, name, in_one_range(max_failed_records=1), files={"segfault-3": ""}, tasks=tasks)
+def records_that_segfault_or_exit_fail_alone(airflow, name, tasks):
+    scene = Scene(
+        airflow, name, in_one_range(max_failed_records=2), files={"segfault-1": "", "exit-4": ""}, tasks=tasks
+    )
 
-    assert (scene.run.wait(), scene.run.xcom()) == ("success", [0, 1, 2, 4, 5])
-    [failure] = map(json.loads, scene.tab("stages/each/failures.jsonl").text.splitlines())
-    assert (failure["index"], failure["type"]) == (3, "CrashError")
+    assert (scene.run.wait(), scene.run.xcom()) == ("success", [0, 2, 3, 5])
+    failures = map(json.loads, scene.tab("stages/each/failures.jsonl").text.splitlines())
+    assert [(failure["index"], failure["type"]) for failure in failures] == [(1, "CrashError"), (4, "CrashError")]
+
+
+@story(*BOTH)
+def a_second_run_is_refused_while_the_first_holds_the_watermark(airflow, name, tasks):
+    keys = {"watermark": WATERMARK, "tasks": tasks, "airflow": {**SOON, "max_active_runs": 2}}
+    scene = Scene(airflow, name, incremental(), files={"hold-3": ""}, **keys)
+    scene.wait_for_effects(3)
+
+    second = airflow.trigger(name)
+    assert second.wait() == "failed"
+    assert f"Run {scene.run.run_id!r} is under way" in second.xcom(key="error")
+
+    scene.mend()
+    assert scene.run.wait() == "success"
+    second.clear(only_failed=True)
+    assert (second.wait(), second.xcom(), scene.effects()) == ("success", [], SIX)
+
+
+@story("per_stage")
+def a_stage_that_its_trigger_rule_skips_is_no_failure(airflow, name, tasks):
+    alarm = stage(
+        "alarm", "logger", {"message": "It failed."}, depends_on=["each"], airflow={"trigger_rule": "one_failed"}
+    )
+    stages = [*incremental(), alarm, stage("after", "logger", {"message": "Alerted."}, depends_on=["alarm"])]
+
+    scene = Scene(airflow, name, stages, watermark=WATERMARK, result="{{stages.each.output}}")
+
+    assert (scene.run.wait(), scene.run.xcom()) == ("success", SIX)
+    assert [task["state"] for task in scene.run.tasks("alarm") + scene.run.tasks("after")] == ["skipped", "skipped"]
+    assert watermark_of_next_run(scene) == 5
+
+
+@story(*BOTH)
+def a_later_run_sends_only_what_was_added_or_removed(airflow, name, tasks):
+    change = stage("change", "json_transform", {"data": "{{record.change}} {{record.value}}"})
+    stages = loop(effect(), change, key="@", remember={"removals": True})
+    scene = Scene(airflow, name, stages, conf={"items": [1, 2, 3]}, tasks=tasks)
+    assert scene.run.wait() == "success"
+
+    later = airflow.trigger(name, {"items": [1, 3, 4]})
+
+    assert (later.wait(), later.xcom()) == ("success", ["added 4", "removed 2"])
+    assert scene.effects() == [1, 2, 2, 3, 4]
 
 
 @story("one")

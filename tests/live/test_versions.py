@@ -83,6 +83,7 @@ def test_the_tab_is_on_our_dags_and_from_3_4_on_no_others(airflow, runs, browser
     def has_tab(run):
         page.goto(f"{airflow.url}/dags/{run.dag_id}/runs/{quote(run.run_id)}/details", wait_until="networkidle")
         page.locator("a[href$='/code']").wait_for()
+        page.screenshot(path=f"/tmp/af/{run.dag_id}.png")
         return page.locator("a[href$='/plugin/batch']").count() == 1
 
     assert [run.wait() for run in (runs["one"], runs["hand_written"], runs["foreign"])] == ["success"] * 3

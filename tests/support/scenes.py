@@ -22,6 +22,8 @@ def effect(item, name, pause=0):
         raise ValueError(f"{item} is refused")
     if (HERE / f"segfault-{item}").exists():
         ctypes.string_at(0)
+    if (HERE / f"exit-{item}").exists():
+        os._exit(0)
     time.sleep(pause)
     with (HERE / name).open("a") as effects:
         effects.write(f"{item} {os.getpid()}\\n")
@@ -40,7 +42,7 @@ def effect(name="effects", **args):
 class Scene:
     """A pipeline in the dags folder, a run of it, and what its handler has done."""
 
-    def __init__(self, airflow, name, stages, refuse=(), files=None, conf=None, run_id=None, **keys):
+    def __init__(self, airflow, name, stages, /, refuse=(), files=None, conf=None, run_id=None, **keys):
         self.airflow, self.name, self.keys, self.folder = airflow, name, keys, airflow.dags / name
         self.edit(stages, {"handlers.py": HANDLERS, **(files or {})} | {f"refuse-{each}": "" for each in refuse})
         self.run = airflow.trigger(name, conf, run_id)
@@ -49,7 +51,7 @@ class Scene:
         self.airflow.drop(self.name, {"stages": stages, "airflow": SOON, **self.keys, **keys}, files)
 
     def mend(self):
-        for obstacle in [*self.folder.glob("refuse-*"), *self.folder.glob("hold-*"), *self.folder.glob("segfault-*")]:
+        for obstacle in [*self.folder.glob("refuse-*"), *self.folder.glob("hold-*")]:
             obstacle.unlink()
 
     def lines(self, name="effects"):
