@@ -72,10 +72,12 @@ class Definition:
 
     def open_run(self, context: Context) -> Run:
         dag_run, store = context["dag_run"], open_store()
-        if (stored := StoredRun.find(store, dag_run.dag_id, dag_run.run_id)) is None:
+        stored = StoredRun.find(store, dag_run.dag_id, dag_run.run_id)
+        if stored is None or is_of_deleted_run(stored, context):
             raise BatchError(
-                f"This run is not in the work store {store.location}. Either this worker does not share that store, "
-                "and all must see the same [batch] work_store; or the run was cleaned, and can only be cleared whole."
+                f"This run is not in the work store {store.location}. Either its first task has failed; or this "
+                "worker does not share that store, and all must see the same [batch] work_store; or the run was "
+                "cleaned, and can only be cleared whole."
             )
         if is_newly_cleared(stored, context):
             stored = redrive(stored, self.to_pin(store), context)
@@ -90,6 +92,12 @@ def iso_time(moment: datetime | None) -> str | None:
 def dag_run_key(context: Context) -> DagRunKey:
     dag_run = context["dag_run"]
     return DagRunKey(iso_time(dag_run.run_after), iso_time(dag_run.start_date), dag_run.clear_number or 0)
+
+
+def is_of_deleted_run(stored: StoredRun, context: Context) -> bool:
+    """Whether it certainly is. A run's `start_date` proves nothing, as queueing the run again also resets that."""
+    known, ours = stored.manifest.dag_run, dag_run_key(context)
+    return known is not None and (ours.run_after != known.run_after or ours.clear_number < known.clear_number)
 
 
 def is_newly_cleared(stored: StoredRun, context: Context) -> bool:

@@ -1,5 +1,6 @@
 """A whole pipeline in one task."""
 
+from contextlib import suppress
 from typing import Any
 
 from airflow.sdk import Context
@@ -11,14 +12,15 @@ from airflow_batch.engine.runners.local import LocalRunner, redriven
 from airflow_batch.engine.stages.base import RangeResult
 from airflow_batch.engine.state.manifest import StoredRun
 from airflow_batch.errors import BatchError
-from airflow_batch.operators.base import BatchOperator, Definition, airflow_facts, is_newly_cleared
+from airflow_batch.operators.base import BatchOperator, Definition, airflow_facts, is_newly_cleared, is_of_deleted_run
+from airflow_batch.operators.params import given_input
 from airflow_batch.operators.ranges import count_records
 from airflow_batch.operators.run import own_run, start_afresh
 from airflow_batch.operators.stage import default_ranges
 from airflow_batch.operators.xcoms import publish_result
-from airflow_batch.pipeline import InvalidInputError, Stage
+from airflow_batch.pipeline import InvalidInputError, Stage, resolve_input
 from airflow_batch.settings import cores
-from airflow_batch.store import open_store
+from airflow_batch.store import Store, open_store
 
 
 class PipelineOperator(BatchOperator):
@@ -57,15 +59,31 @@ class PipelineOperator(BatchOperator):
 
     def _open_run(self, context: Context) -> Run:
         store, pipeline = open_store(create=True), self.definition.pipeline
-        stored = own_run(store, context)
+        stored = own_run(store, context) or self._requeued_run(store, context)
         if stored is None or is_newly_cleared(stored, context):
             self.definition.to_pin(store)
-            if stored and store.load(_completion_key(stored), int) != stored.manifest.generation:
+            if stored and not _was_completed(stored):
                 stored = redriven(stored, pipeline, **airflow_facts(context))
             else:
                 stored = start_afresh(store, pipeline, context, is_restart=stored is not None)
         note_airflow_task(stored)
         return Run.resume(stored, pipeline)
+
+    def _requeued_run(self, store: Store, context: Context) -> StoredRun | None:
+        """A run that was set to queued between two tries looks like a new one, but must not repeat its effects."""
+        dag_run, pipeline = context["dag_run"], self.definition.pipeline
+        stored = StoredRun.find(store, dag_run.dag_id, dag_run.run_id) if context["ti"].try_number > 1 else None
+        if stored is None or is_of_deleted_run(stored, context) or _was_completed(stored):
+            return None
+        run = Run.resume(stored, pipeline)
+        with suppress(InvalidInputError):
+            if resolve_input(run.pipeline, given_input(run.pipeline, dag_run.conf or {})) == run.input():
+                return stored
+        return None
+
+
+def _was_completed(run: StoredRun) -> bool:
+    return run.store.load(_completion_key(run), int) == run.manifest.generation
 
 
 def _completion_key(run: StoredRun) -> str:

@@ -33,9 +33,8 @@ def incremental():
 
 
 def watermark_of_next_run(scene):
-    scene.edit(
-        [stage("show", "json_transform", {"data": "{{run.watermark}}"})], watermark={"initial": -1, "next": None}
-    )
+    show = stage("show", "json_transform", {"data": "{{run.watermark}}"})
+    scene.airflow.drop(scene.name, {"stages": [show], "watermark": {"initial": -1, "next": None}, "tasks": "one"})
     run = scene.airflow.trigger(scene.name)
     assert run.wait() == "success", run.log()
     return run.xcom()
@@ -103,7 +102,9 @@ def the_id_of_a_deleted_run_is_a_new_run(airflow, name, tasks):
 def a_mended_csv_is_read_although_only_the_failed_tasks_are_cleared(airflow, name, tasks):
     read = stage("read", "read_file", {"path": "rows.csv"})
     each = loop(
-        stage("n", "json_transform", {"expression": "12 / to_number(n)"}), effect(), items="{{stages.read.output}}"
+        stage("n", "json_transform", {"expression": "floor(12 / to_number(n))"}),
+        effect(),
+        items="{{stages.read.output}}",
     )
     scene = Scene(airflow, name, [read, *each], files={"rows.csv": "n\n1\n0\n3\n"}, tasks=tasks)
     assert scene.run.wait() == "failed"
@@ -239,13 +240,16 @@ def a_later_run_sends_only_what_was_added_or_removed(airflow, name, tasks):
 
 
 @story("one")
-def a_task_that_is_killed_resumes_and_a_clear_after_a_failure_repeats_nothing(airflow, name, tasks):
+def a_killed_task_resumes_even_in_a_requeued_run_and_a_clear_repeats_nothing(airflow, name, tasks):
     scene = Scene(airflow, name, in_one_range(), refuse=["effects-4"], files={"hold-2": ""}, tasks=tasks)
     scene.wait_for_effects(2)
 
-    os.kill(scene.lines()[-1][1], signal.SIGTERM)
+    airflow.request("PATCH", scene.run.path, json={"state": "queued"})
+    airflow.until("the run", lambda: scene.run.get()["state"] == "running")
+    os.kill(scene.run.tasks("result")[0]["pid"], signal.SIGTERM)
     (scene.folder / "hold-2").unlink()
     assert (scene.run.wait(), scene.effects()) == ("failed", [0, 1, 2, 3])
+    assert scene.run.tasks("result")[0]["try_number"] == 2
 
     scene.mend()
     assert (scene.clear(), scene.run.xcom(), scene.effects()) == ("success", SIX, SIX)

@@ -6,6 +6,7 @@ import zipfile
 from urllib.parse import quote
 
 import pytest
+from playwright.sync_api import expect
 
 from tests.support.airflow import ROOT, TestAirflow
 from tests.support.running import loop, stage
@@ -80,15 +81,18 @@ def test_the_tab_is_on_our_dags_and_from_3_4_on_no_others(airflow, runs, browser
     page.set_default_timeout(PATIENCE)
     page.context.add_cookies([{"name": "_token", "value": airflow.token("admin"), "url": airflow.url}])
 
-    def has_tab(run):
-        page.goto(f"{airflow.url}/dags/{run.dag_id}/runs/{quote(run.run_id)}/details", wait_until="networkidle")
-        page.locator("a[href$='/code']").wait_for()
-        page.screenshot(path=f"/tmp/af/{run.dag_id}.png")
-        return page.locator("a[href$='/plugin/batch']").count() == 1
+    def tab_of(run):
+        assert run.wait() == "success"
+        with page.expect_response("**/api/v2/plugins*"):
+            page.goto(f"{airflow.url}/dags/{run.dag_id}/runs/{quote(run.run_id)}/details")
+        page.locator(f"a[href*='/{run.dag_id}/runs/'][href$='/code']").wait_for()
+        page.wait_for_load_state("networkidle")
+        return page.locator("a[href$='/plugin/batch']")
 
-    assert [run.wait() for run in (runs["one"], runs["hand_written"], runs["foreign"])] == ["success"] * 3
-    assert (has_tab(runs["one"]), has_tab(runs["hand_written"])) == (True, True)
-    assert has_tab(runs["foreign"]) == airflow.request("GET", "/version")["version"].startswith(("3.2", "3.3"))
+    expect(tab_of(runs["one"])).to_be_visible()
+    expect(tab_of(runs["hand_written"])).to_be_visible()
+    is_on_all_dags = airflow.request("GET", "/version")["version"].startswith(("3.2", "3.3"))
+    expect(tab_of(runs["foreign"])).to_be_visible(visible=is_on_all_dags)
     page.close()
 
 
