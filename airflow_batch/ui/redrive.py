@@ -30,7 +30,7 @@ def _wanted(run: StoredRun | None, dag_run: DagRun, stages: list[StageView]) -> 
     if not dag_run.has_ended or (start := dag_run.start) is None:
         return None
     if start.state == "failed" and not (run and dag_run.is_one_task):
-        if run is None and (start.error or "").startswith(_WRONG_INPUT):
+        if (start.error or "").startswith(_WRONG_INPUT):
             return Redrive(
                 refusal="A run keeps its input, so trigger a new one. If the file was wrong, clear this one."
             )

@@ -119,7 +119,7 @@ def test_watch_a_run_and_redrive_it(airflow, sign_in):
     tab = page.frame_locator("iframe[title=Batch]")
     bar, retry = tab.get_by_role("progressbar", name="each"), tab.get_by_role("button", name="Retry failed records")
     expect(bar).to_have_attribute("aria-valuenow", "37")
-    expect(tab.get_by_role("list", name="Running ranges")).to_contain_text('at record 15{"n":15,')
+    expect(tab.get_by_role("list", name="Running ranges")).to_contain_text('at record 15, in ship{"n":15,')
     expect(retry).to_have_count(0)
     (group := tab.get_by_role("button", name="12 ValueError in ship")).focus()
     (folder / "pass-15").touch()

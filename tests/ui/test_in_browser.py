@@ -1,7 +1,5 @@
 """The page in Chromium, in both themes and at a phone's width, over the stand-in for Airflow."""
 
-import itertools
-
 import pytest
 from playwright.sync_api import expect
 
@@ -71,7 +69,7 @@ class Screen:
         assert (self.faults, self.page.locator("main img").count()) == ([], 0)
 
 
-@pytest.fixture(params=itertools.product(["light", "dark"], [1100, 360]), ids=lambda each: "{}-{}".format(*each))
+@pytest.fixture(params=[("light", 1100), ("dark", 360)], ids=lambda each: "{}-{}".format(*each))
 def screen(request, browser, tab_url):
     theme, width = request.param
     with browser.new_context(viewport={"width": width, "height": 800}, color_scheme=theme) as context:

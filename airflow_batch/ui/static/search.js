@@ -6,7 +6,7 @@ import { PAGE, recordTable } from "./records.js";
 import { change, request, state } from "./state.js";
 import { icon } from "./widgets.js";
 
-const LABEL = "Find a record by its key, its index or any text";
+const LABEL = "Find by key, index or text";
 
 export function search(run) {
   const stages = run.stages.filter(({ status }) => status.is_ranged || status.counts.failed > 0);
