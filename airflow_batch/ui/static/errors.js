@@ -34,7 +34,7 @@ function errorGroup(title, { stage, type, shape, count, message }, status, path,
   const query = `?${new URLSearchParams({ stage, type, shape, ...parameters })}`;
   const name = `${path}${query}`;
   const panel = state.panels.get(name);
-  const isMixed = shape.endsWith("…") && count > 1;
+  const various = shape.endsWith("…") && count > 1 && h("i", {}, "Various messages, such as: ");
   const table = (records) => recordTable(title, records, { isOfGroup: true });
   return h(
     "div",
@@ -44,7 +44,7 @@ function errorGroup(title, { stage, type, shape, count, message }, status, path,
       "summary",
       h("b", { class: "count" }, number(count)),
       h("span", { class: "kind" }, h("b", {}, type), h("span", { class: "muted" }, " in "), stage),
-      h("span", { class: "message muted" }, isMixed && h("i", {}, "Various messages, such as: "), message.replace(FOLDER, "")),
+      h("span", { class: "message muted" }, various, message.replace(FOLDER, "")),
     ),
     panel && pages(panel, name, status, count, table, downloads(path, FORMATS, query)),
   );

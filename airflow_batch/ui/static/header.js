@@ -11,6 +11,7 @@ export function header(run) {
   const failed = sum(run.stages.map(({ status }) => status.counts.failed));
   const nested = sum(run.stages.flatMap(({ status }) => status.nested_errors.map(({ count }) => count)));
   const refusal = run.redrive && (run.redrive.refusal ?? (run.may_clear ? null : NO_PERMISSION));
+  const hasButton = run.redrive && !(run.notice && run.redrive.refusal);
   const button = { class: "primary", disabled: refusal && "", onclick: () => change({ isConfirming: true }) };
   return h(
     "header",
@@ -21,7 +22,7 @@ export function header(run) {
       h("h1", { tabindex: -1, "aria-live": "polite" }, run.notice ?? headline(run, failed, nested)),
       refusal && h("p", { class: "muted" }, refusal),
     ),
-    run.redrive && !(run.notice && run.redrive.refusal) && h("button", button, icon("retry"), failed + nested ? "Retry failed records" : "Retry failed stages"),
+    hasButton && h("button", button, icon("retry"), failed + nested ? "Retry failed records" : "Retry failed stages"),
     confirmation(run.redrive?.stages ?? [], run.is_paused),
   );
 }

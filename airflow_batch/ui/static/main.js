@@ -10,7 +10,7 @@ import { isLive, start, state } from "./state.js";
 import { followTheme } from "./theme.js";
 import { badge, opener, stateInWords } from "./widgets.js";
 
-const PAUSED = "This DAG is paused, so Airflow starts none of this run's tasks. Unpause it with the switch by its name.";
+const PAUSED = "This DAG is paused, so Airflow starts none of this run's tasks until you unpause it.";
 
 function page({ run, problem }) {
   const paused = run?.is_paused && isLive(run) && h("p", { class: "warning", role: "status" }, PAUSED);

@@ -30,7 +30,8 @@ function legend({ counts, removed, total, state, fraction, is_ranged }, done, pa
     const button = { "aria-expanded": openOutcome(path) === outcome, onclick: () => toggleOutcome(path, outcome) };
     // A load keeps only the rows that were refused.
     const opens = count > 0 && (is_ranged || outcome === "failed");
-    return h("li", { key: outcome, class: count ? outcome : `${outcome} none` }, opens ? h("button", button, text) : text);
+    const props = { key: outcome, class: count ? outcome : `${outcome} none` };
+    return h("li", props, opens ? h("button", button, text) : text);
   };
   const isUnderWay = state === "running" || state === "waiting";
   return h(

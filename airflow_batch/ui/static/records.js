@@ -56,7 +56,8 @@ export function recordTable(label, records, { isOfGroup = false, namesStages = f
     h("code", { class: "clamped" }, record.item),
     hasDetails && details(record, isOfGroup),
   ];
-  const columns = ["Record", !isOfGroup && "Outcome", "Item", hasDetails && (isOfGroup ? "Message" : "Error or result")];
+  const last = isOfGroup ? "Message" : "Error or result";
+  const columns = ["Record", !isOfGroup && "Outcome", "Item", hasDetails && last];
   const shown = (cells) => cells.filter((_, position) => columns[position]);
   const kinds = `outcomes${isOfGroup ? " of-group" : ""}${hasDetails ? " with-details" : ""}`;
   return table(kinds, label, shown(columns), records.map(row).map(shown));

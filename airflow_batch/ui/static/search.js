@@ -1,4 +1,4 @@
-// Finds records by key, index or text. Text is searched in short requests, so that it shows progress and can be stopped.
+// Finds records by key, index or text. Text is searched in short requests, to show progress and allow a stop.
 
 import { h } from "./dom.js";
 import { counted, number, percent } from "./format.js";
@@ -12,6 +12,7 @@ export function search(run) {
   const stages = run.stages.filter(({ status }) => status.is_ranged || status.counts.failed > 0);
   if (stages.length === 0) return null;
   const option = ({ task_id, status }) => h("option", { key: status.id, value: status.id }, task_id);
+  const options = [h("option", { value: "" }, "All stages"), stages.map(option)];
   const oninput = ({ target }) => target.value === "" && close();
   return h(
     "section",
@@ -20,8 +21,7 @@ export function search(run) {
       "form",
       { onsubmit },
       h("input", { name: "text", type: "search", placeholder: LABEL, "aria-label": LABEL, maxlength: 1000, oninput }),
-      stages.length > 1 &&
-        h("select", { name: "stage", "aria-label": "Stage" }, h("option", { value: "" }, "All stages"), stages.map(option)),
+      stages.length > 1 && h("select", { name: "stage", "aria-label": "Stage" }, options),
       h("button", { class: "outline" }, icon("search"), "Find"),
     ),
     state.search && results(state.search, stages.length > 1),
@@ -82,7 +82,8 @@ function close() {
 function results(search, namesStages) {
   const { records, cursor, searched, total } = search;
   const fraction = total ? searched / total : 0;
-  const bar = { class: "bar", role: "progressbar", "aria-label": "Search", "aria-valuenow": parseInt(percent(fraction)) };
+  const done = parseInt(percent(fraction));
+  const bar = { class: "bar", role: "progressbar", "aria-label": "Search", "aria-valuenow": done };
   // One button changes its job, so that it keeps the focus.
   const [action, onclick] = search.work
     ? ["Stop", () => search.work.abort()]
