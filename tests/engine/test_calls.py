@@ -8,7 +8,7 @@ import pytest
 
 from airflow_batch.engine.calls.pacing import Share
 from airflow_batch.errors import BatchError
-from tests.support.running import loop, python, report, run
+from tests.support.running import loop, python, report, run, stage
 
 
 def as_async(function):
@@ -106,3 +106,42 @@ def test_shares_add_up_to_no_more_than_the_limit(limit):
         for at_once in range(1, min(tasks, limit) + 1):
             shares = sorted(Share(number, tasks, at_once).of(limit) for number in range(tasks))
             assert limit - at_once < sum(shares[-at_once:]) <= limit
+
+
+@pytest.mark.parametrize(("retry", "longest"), [({}, 300), ({"max_delay": "10s"}, 10), ({"delay": "1h"}, 3600)])
+def test_pauses_are_capped_and_have_jitter(retry, longest, tmp_path, monkeypatch):
+    monkeypatch.setattr("time.sleep", (pauses := []).append)
+    with pytest.raises(BatchError, match="ZeroDivisionError"):
+        run({"stages": [python("call", lambda: 1 / 0, retry={"attempts": 2000, **retry})]}, tmp_path)
+    assert (len(pauses), max(pauses)) == (1999, longest)
+    assert "delay" in retry or 1 < pauses[0] <= 1.25
+
+
+def test_a_misspelt_name_of_the_user_s_own_error_is_pointed_out(tmp_path):
+    class QuotaExceededError(Exception):
+        pass
+
+    def call():
+        raise QuotaExceededError
+
+    with pytest.raises(BatchError, match=r"retry\.on names 'QuotaExcededError'"):
+        run({"stages": [python("call", call, retry={"on": ["QuotaExcededError"]})]}, tmp_path)
+
+
+def test_the_timeout_ends_a_regular_expression(tmp_path):
+    slow = stage("match", "json_transform", {"expression": "matches(@, '^(a|aa)+$')"}, timeout="100ms")
+    assert run({"stages": loop(slow, max_failed_records=1)}, tmp_path, {"items": ["a" * 80 + "!", "aa"]}) == [True]
+    assert "0.1 s" in report(tmp_path)["failures"][0]["message"]
+
+
+def test_the_progress_names_the_record_and_the_stage_that_hang(tmp_path, monkeypatch, caplog):
+    caplog.set_level("INFO")
+    monkeypatch.setattr("airflow_batch.engine.state.progress.BEAT_SECONDS", 0.002)
+
+    def hang(name):
+        while name == "b" and "at record 1: \"b\", in stage 'hang'" not in caplog.text:
+            time.sleep(0.005)
+
+    assert (
+        run({"stages": loop(python("first", str), python("hang", hang))}, tmp_path, {"items": ["a", "b"]}) == [None] * 2
+    )

@@ -193,3 +193,46 @@ def test_a_lookup_table_is_not_read_for_every_record(lookup, tmp_path, monkeypat
     stages = [table, *loop(stage("find", "json_transform", {"data": f"{{{{{lookup}}}}}"}))]
     assert run({"stages": stages}, tmp_path, {"items": list(range(100))}) == list(range(100))
     assert 0 < max(reads.count(key) for key in reads if "/table-" in key) < 8
+
+
+def test_a_run_without_an_interval_has_no_bounds(tmp_path):
+    def reading(template):
+        return {"stages": [stage("it", "json_transform", {"data": template})]}
+
+    assert run(reading("{{not_null(run.data_interval_start, 'ever')}}"), tmp_path) == "ever"
+    with pytest.raises(BatchError, match="data_interval_start"):
+        run(reading("since {{run.data_interval_start}}"), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("stages", "message"),
+    [
+        ([transform("t", "prise * 2")], "Did you mean 'price'"),
+        ([stage("f", "filter", {"condition": "item.sku != ''"}), transform("t", "prise")], "Did you mean 'price'"),
+        ([transform("t", "`1`", into="extra"), transform("u", "[extra, extar]")], "Did you mean 'extra'"),
+        (
+            [transform("t", "1"), stage("u", "json_transform", {"data": "{{[context.item.skew]}}"})],
+            "Did you mean 'sku'",
+        ),
+        ([stage("f", "filter", {"condition": "item.sku == 7"})], "text"),
+    ],
+)
+def test_a_table_s_columns_are_known_in_a_loop(stages, message, tmp_path):
+    read = stage("read", "read_file", {"path": "a.csv", "columns": {"price": "number"}})
+    with pytest.raises(BatchError, match=message):
+        run(
+            {"stages": [read, *loop(*stages, items="{{stages.read.output}}")]},
+            tmp_path,
+            files={"a.csv": "sku,price\n7,2\n"},
+        )
+
+
+def test_rows_that_a_loop_only_filters_keep_their_columns(tmp_path):
+    read = stage("read", "read_file", {"path": "a.csv"})
+    stages = [read, *loop(stage("f", "filter", {"condition": "item.sku"}), items="{{stages.read.output}}")]
+    with pytest.raises(BatchError, match="no column 'skew'. Known: price, sku"):
+        run(
+            {"stages": stages, "result": "{{stages.each.output[*].skew}}"},
+            tmp_path,
+            files={"a.csv": "sku,price\n7,2\n"},
+        )

@@ -3,6 +3,7 @@ import doctest
 import subprocess
 import sys
 import threading
+from dataclasses import dataclass
 from decimal import Decimal
 
 import pytest
@@ -111,3 +112,28 @@ def test_it_does_not_import_airflow():
         "print('airflow' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", script]).strip() == b"False"
+
+
+def test_a_dataclass_with_an_async_call_is_a_handler():
+    @dataclass
+    class Scale:
+        factor: int
+
+        async def __call__(self, n):
+            return n * self.factor
+
+    assert BatchProcessor().register([1, 2], Scale(3)).process().successes == [3, 6]
+
+
+def test_the_thread_of_a_call_that_timed_out_ends_with_it():
+    released, threads = threading.Event(), []
+
+    def hang(n):
+        threads.append(threading.current_thread())
+        return n or released.wait()
+
+    assert BatchProcessor().register([0, 1], hang, timeout="200ms").process().successes == [1]
+    released.set()
+    for thread in threads:
+        thread.join(30)
+    assert not any(thread.is_alive() for thread in threads)

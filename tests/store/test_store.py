@@ -91,3 +91,10 @@ def test_a_run_that_fails_and_is_redriven(store, workers, tmp_path):
         run(pipeline, tmp_path, files={"a.jsonl": lines}, workers=workers, store=store)
     assert run(pipeline, tmp_path, files={"mended": ""}, workers=workers, store=store, run_id=RUN_ID) == [*range(800)]
     assert sorted(map(int, (tmp_path / "calls").read_text().split())) == [*range(800)]
+
+
+def test_a_durable_file_s_folders_are_flushed_too(tmp_path, monkeypatch):
+    store, flushed = open_store(str(tmp_path)), []
+    monkeypatch.setattr("os.fsync", lambda descriptor: flushed.append(os.fstat(descriptor).st_ino))
+    store.put("a/b/c.json", b"1", durable=True)
+    assert flushed == [(tmp_path / name).stat().st_ino for name in ("a/b/c.json", "a/b", "a", "")]
