@@ -69,6 +69,8 @@ def watching(run: Run, stage: Stage, plan: Plan) -> AbstractContextManager[None]
 
 
 def _figures(status: StageStatus) -> str:
+    if status.pause:
+        return f"{status.counts}. {status.pause}"
     left = "" if status.seconds_left is None else f", {timedelta(seconds=round(status.seconds_left))} left"
     rate = f"{status.per_second:,.0f}" if status.per_second >= 10 else f"{status.per_second:.2g}"
     return f"{status.counts}, {rate}/s{left}"

@@ -10,6 +10,7 @@ from airflow_batch.cli.running import File, WorkDir
 from airflow_batch.durations import seconds
 from airflow_batch.engine.recovery.retention import old_runs, remove
 from airflow_batch.engine.recovery.sharing import forget as forget_records
+from airflow_batch.engine.recovery.sharing import loops_with_memory
 from airflow_batch.engine.state.watermarks import Watermark, read_watermark, watermark_key, write_watermark
 from airflow_batch.errors import did_you_mean, plural
 from airflow_batch.expressions import has_template
@@ -70,7 +71,8 @@ def forget(
 ) -> None:
     """Drop what a pipeline's loops remember, so that the next run does those records again."""
     pipeline, store = load_pipeline(file), open_store(work_dir)
-    loops = [each.id for each in pipeline.stages.values() if each.remembers]
+    in_file = {each.id for each in pipeline.stages.values() if each.remembers}
+    loops = sorted(in_file | loops_with_memory(store, pipeline.name))
     if not loops:
         raise InvalidInputError(f"No loop of {file} has `remember`.")
     if stage is not None and stage not in loops:

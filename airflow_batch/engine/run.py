@@ -72,8 +72,11 @@ class Run(StoredRun):
 
     def body_fingerprint(self, loop: Stage) -> str:
         """The same for what a loop makes of one item."""
-        definition = [loop.written("variables"), *(_definition(each) for each in loop.family() if each is not loop)]
-        return self._fingerprint(definition, body_trees(loop))
+        return self._fingerprint(_body_definition(loop), body_trees(loop))
+
+    def definition_digest(self, loop: Stage) -> str:
+        """Changes only with an edit to the loop's stages."""
+        return _digest(_body_definition(loop))
 
     def items_fingerprint(self, loop: Stage) -> str:
         return self._fingerprint(loop.written("items"), [loop.trees["items"]])
@@ -112,6 +115,10 @@ class Run(StoredRun):
 def _definition(stage: Stage) -> dict[str, Any]:
     """A stage's keys, save those that only say how patiently its calls are made."""
     return stage.spec.model_dump(exclude={"airflow", "description", "retry", "timeout", "rate_limit", "effects"})
+
+
+def _body_definition(loop: Stage) -> list[Any]:
+    return [loop.written("variables"), *(_definition(each) for each in loop.family() if each is not loop)]
 
 
 def _digest(value: Any) -> str:

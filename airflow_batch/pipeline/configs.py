@@ -79,6 +79,10 @@ def parse_fields(node: StageNode, checker: ReferenceChecker) -> None:
         if node.is_loop and key == "label":
             node.trees[key] = replace(checker, labels=True).template(written, at)
             continue
+        if node.is_loop and isinstance(mark_of(field), Expression) and has_template(written):
+            problem = f"`{key}` is an expression over the item, not a template."
+            checker.structure.problems.add(at, problem, f'For the item\'s field id, write "{key}": "id".')
+            continue
         match mark := mark_of(field):
             case Verbatim():
                 tree = argument = literal(written)

@@ -8,7 +8,6 @@ import time
 import pytest
 
 from airflow_batch import BatchProcessor
-from airflow_batch.engine.recovery.tables import index_of_key
 from airflow_batch.engine.state.plans import LoopPlan, latest_plan
 from airflow_batch.errors import BatchError
 from tests.engine.rig import Tasks
@@ -89,12 +88,6 @@ def test_a_record_without_a_key_fails_alone_and_says_why(is_nested, tmp_path):
     (first, second) = result[0] if is_nested else result
     assert (first[:2], second) == ([1, "NullKeyError"], [2, "NullKeyError", "The record's key is null."])
     assert "upper()" in first[2]
-
-
-def test_a_record_is_found_by_its_key(tmp_path):
-    run({"stages": loop(transform("t", "@"), key="[@, 'x']")}, tmp_path, {"items": [7, 8.0, "8"]})
-    store, plan = stored_run(tmp_path).store, plan_of(tmp_path)
-    assert [index_of_key(store, plan, [key, "x"]) for key in (8, "8", 9)] == [1, 2, None]
 
 
 class TestSelect:
@@ -181,3 +174,10 @@ def test_different_values_run_side_by_side():
         "aaabbbccc", lambda who: meeting.wait() * 0 or who, parallel=True, ordered_by="@"
     )
     assert processor.process().successes == list("aaabbbccc")
+
+
+@pytest.mark.parametrize("field", ["key", "ordered_by"])
+def test_a_template_is_told_to_be_an_expression(field, tmp_path):
+    stages = loop(transform("t", "@"), parallel=True, **{field: "{{ context.item.id }}"})
+    with pytest.raises(BatchError, match=f'not a template. For the item\'s field id, write "{field}": "id"'):
+        run({"stages": stages}, tmp_path, {"items": []})

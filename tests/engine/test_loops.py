@@ -230,7 +230,7 @@ def test_a_table_s_columns_are_known_in_a_loop(stages, message, tmp_path):
 def test_rows_that_a_loop_only_filters_keep_their_columns(tmp_path):
     read = stage("read", "read_file", {"path": "a.csv"})
     stages = [read, *loop(stage("f", "filter", {"condition": "item.sku"}), items="{{stages.read.output}}")]
-    with pytest.raises(BatchError, match="no column 'skew'. Known: price, sku"):
+    with pytest.raises(BatchError, match=r"no column 'skew'\. Known: price, sku"):
         run(
             {"stages": stages, "result": "{{stages.each.output[*].skew}}"},
             tmp_path,

@@ -223,3 +223,22 @@ def test_a_memory_on_an_object_store(tmp_path, s3):
     assert [
         run(pipeline, tmp_path, {"items": items}, run_id=str(items), store=store) for items in ([1, 2], [2, 3])
     ] == [[1, 2], [3]]
+
+
+def test_a_renamed_loop_is_refused_until_the_old_memory_is_dropped(tmp_path):
+    def day(loop_id, run_id):
+        stages = loop(python("call", Service()), id=loop_id, key="@", remember=True)
+        return run({"stages": stages}, tmp_path, {"items": [1, 2]}, run_id=run_id)
+
+    assert day("old", "first") == [1, 2]
+    with pytest.raises(BatchError, match=r"forget .* --stage old"):
+        day("new", "second")
+    forget(open_store(str(tmp_path / "work")), "test", "old", None)
+    assert day("new", "third") == [1, 2]
+
+
+def test_remembered_results_from_before_an_edit_are_pointed_out_once(tmp_path, caplog):
+    for number, data in enumerate(["{{record.value}}", "{{[record.value]}}", "{{[record.value]}}"]):
+        stages = loop(python("call", Service(), {"data": data}), key="@", remember={"results": True})
+        assert run({"stages": stages}, tmp_path, {"items": [1]}, run_id=f"run-{number}") == [1]
+    assert caplog.text.count("have been edited") == 1

@@ -162,3 +162,30 @@ def test_a_run_with_undone_work_fails_and_names_the_stage_whatever_its_tasks_say
     with pytest.raises(BatchError, match="'each'"):
         tasks.finish()
     assert watermark(tmp_path) == 0
+
+
+def test_an_old_run_may_not_load_its_rows_over_those_of_a_later_one(tmp_path):
+    loads = []
+
+    def load(rows):
+        if not loads:
+            loads.append("refused")
+            raise ValueError("refused")
+        loads.append(list(rows))
+
+    pipeline = sync(Service())
+    pipeline["stages"][1:] = [python("load", load, {"data": "{{stages.new.output}}"})]
+    with pytest.raises(BatchError, match="refused"):
+        run(pipeline, tmp_path, {"items": [1]})
+    run(pipeline, tmp_path, {"items": [1, 2]}, run_id="later")
+    with pytest.raises(BatchError, match="Run 'later' has moved the watermark since 'new' read these rows"):
+        redrive(pipeline, tmp_path)
+    assert loads == ["refused", [1, 2]]
+    run(pipeline, tmp_path, {"items": [1]})
+    assert (loads[2:], watermark(tmp_path)) == ([[1]], 2)
+
+
+@pytest.mark.parametrize(("items", "warns"), [([1], True), ([], False)])
+def test_a_next_that_is_null_despite_rows_is_pointed_out(items, warns, tmp_path, caplog):
+    run(sync(Service(), {"next": "{{max(stages.new.output[*].updated)}}"}), tmp_path, {"items": items})
+    assert ("misspelt" in caplog.text) == warns

@@ -60,6 +60,9 @@ class Head(Struct, omit_defaults=True):
     """The nonce of the run that last used the ledger."""
     latest_sequence: int = 0
     # These are a memory's.
+    stage: str | None = None
+    edition: str | None = None
+    """The digest of the loop's stages, as they were in the run that last used it."""
     key: str | None = None
     """The loop's `key`, as written."""
     owner: Owner | None = None

@@ -1,5 +1,6 @@
 """Which ledger a loop shares its successes through, and what becomes of a ledger when a run ends or is dropped."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -18,6 +19,8 @@ from airflow_batch.expressions import Tree
 from airflow_batch.pipeline import Stage
 from airflow_batch.store import Store, key_part
 from airflow_batch.values import to_text
+
+log = logging.getLogger(__name__)
 
 _UNSCOPED = "all"
 
@@ -44,6 +47,7 @@ def memory_folder(run: Run, stage: Stage, config: Remember) -> str:
 
 @contextmanager
 def open_memory(run: Run, stage: Stage, config: Remember, folder: str) -> Iterator[Ledger]:
+    _check_not_renamed(run, stage)
     with open_ledger(run.store, folder) as memory:
         head, key = memory.head, "".join(stage.written("key").split())
         memory.absorb()
@@ -53,9 +57,34 @@ def open_memory(run: Run, stage: Stage, config: Remember, folder: str) -> Iterat
                 "it that key back, or drop its memory: "
                 f"airflow-batch forget {run.pipeline.path.name} --stage {stage.id}"
             )
+        edition = run.definition_digest(stage)
+        if head.layers and config.results and head.edition != edition:
+            log.warning(
+                "The stages of loop %r have been edited, and it goes on using the results that it has remembered. To "
+                "get them anew: airflow-batch forget %s --stage %s",
+                *(stage.id, run.pipeline.path.name, stage.id),
+            )
+        head.stage, head.edition = stage.id, edition
         head.key, head.keeps_results, head.lifetime = key, config.results, config.lifetime
         head.owner = owner_of(run, None if config.scope is None else to_text(config.scope))
         yield memory
+
+
+def loops_with_memory(store: Store, pipeline: str) -> set[str]:
+    root = f"memory/{key_part(pipeline)}"
+    folders = (f"{root}/{loop}/{name}" for loop in store.names(root) for name in store.names(f"{root}/{loop}"))
+    heads = (read_head(store, folder) for folder in folders if not folder.endswith(".lock"))
+    return {head.stage for head in heads if head and head.stage}
+
+
+def _check_not_renamed(run: Run, stage: Stage) -> None:
+    known = loops_with_memory(run.store, run.manifest.pipeline)
+    if stage.id not in known and (gone := sorted(known - run.pipeline.stages.keys())):
+        raise BatchError(
+            f"The loop has no memory yet, and {gone[0]!r} has one but is no longer in the file. If that was this "
+            "loop's id, all its records would run again. Give it that id back, or drop the old memory: "
+            f"airflow-batch forget {run.pipeline.path.name} --stage {gone[0]}"
+        )
 
 
 def takeover_folder(run: Run, stage: Stage) -> str | None:

@@ -175,15 +175,6 @@ def key_digest(key: Any) -> str:
     return f"'{md5(canonical_json(canonical_key(key)), usedforsecurity=False).hexdigest()}'::UUID"
 
 
-def index_of_key(store: Store, plan: LoopPlan, key: Any) -> int | None:
-    """The index of the record with this key, in a loop that has a `key`."""
-    if plan.keys is None:
-        return None
-    with open_tables(store) as tables:
-        found = tables.one(f"SELECT idx FROM {tables.open(plan.keys)} WHERE key = {key_digest(key)}")
-    return int(found[0]) if found else None
-
-
 def _key_lines(items: list[Any], formula: KeyFormula) -> bytes:
     """Each item's key as a line of JSON, which is null if it has none."""
     with suppress(BatchError):

@@ -1,13 +1,15 @@
 """Which watermark a run starts with, and whether it moves it."""
 
 import logging
+import time
 from collections.abc import Iterable
 
 from airflow_batch.engine.recovery.scopes import check_same_inputs, inherits_unscoped, owner_of
-from airflow_batch.engine.run import Run, family_trees
+from airflow_batch.engine.run import Run, family_trees, stages_read_by
 from airflow_batch.engine.state.watermarks import Watermark, save_watermark, watermark_key
 from airflow_batch.errors import BatchError
 from airflow_batch.expressions import Tree, references, search
+from airflow_batch.pipeline import Stage
 from airflow_batch.values import decode, encode, preview, to_text
 
 log = logging.getLogger(__name__)
@@ -48,6 +50,37 @@ def pin_watermark(run: Run) -> None:
     run.manifest.watermark = Watermark(watermark.value, watermark.revision)
 
 
+def check_not_superseded(run: Run, stage: Stage) -> None:
+    """Refuses an effect on rows that were read before a later run read them again and moved the watermark.
+
+    It would put older data over newer, and no later run would select those rows to set them right. A loop needs no
+    such check, since it takes over the later run's outcomes record by record.
+    """
+    spec, manifest = run.pipeline.spec.watermark, run.manifest
+    if spec is None or spec.advance_on_failures or manifest.watermark is None or manifest.schedule.is_backfill:
+        return
+    current = current_watermark(run)
+    if current.moved_by in (None, manifest.run_id) or current.revision == manifest.watermark.revision:
+        return
+    for source in _watermark_readers_behind(run, stage):
+        if (outcome := run.outcome(source.id)) and outcome.ended < current.moved_at:
+            raise BatchError(
+                f"Run {current.moved_by!r} has moved the watermark since {source.id!r} read these rows, so this stage "
+                "could write older data over newer. That run has done this one's work. To load the rows again all the "
+                "same, start this run afresh, which reads them anew."
+            )
+
+
+def _watermark_readers_behind(run: Run, stage: Stage) -> list[Stage]:
+    """The stages that select by the watermark, and whose rows reach this one without a loop that has effects."""
+    readers, wanted = [], stages_read_by(family_trees(stage))
+    for earlier in reversed(run.pipeline.stages.values()):
+        if earlier.id in wanted and not (earlier.loop_stages and earlier.has_effects):
+            wanted |= stages_read_by(trees := family_trees(earlier))
+            readers += [earlier] if reads_watermark(trees) else []
+    return readers
+
+
 def holds_watermark_back(run: Run) -> bool:
     assert run.pipeline.spec.watermark is not None
     outcomes = filter(None, map(run.outcome, run.pipeline.stages))
@@ -62,6 +95,7 @@ def move_watermark(run: Run, value: object) -> str:
     is_own = current.moved_by == run.manifest.run_id
     if value is None:
         reason = "its `next` is null"
+        _warn_if_rows_were_read(run)
     elif run.manifest.schedule.is_backfill:
         reason = "this is a backfill"
     elif holds_watermark_back(run):
@@ -70,9 +104,15 @@ def move_watermark(run: Run, value: object) -> str:
         reason = "this run has moved it already" if is_own else "it has been moved since this run started"
     else:
         owner = owner_of(run, run.manifest.watermark_scope)
-        save_watermark(run.store, key_of(run), Watermark(value, "", owner, run.manifest.run_id))
+        save_watermark(run.store, key_of(run), Watermark(value, "", owner, run.manifest.run_id, time.time()))
         return f"The watermark moves from {preview(current.value)} to {preview(value)}."
     return f"The watermark stays where it is, at {preview(current.value)}, as {reason}."
+
+
+def _warn_if_rows_were_read(run: Run) -> None:
+    for stage_id in sorted(stages_read_by([run.pipeline.watermark_next])):
+        if (outcome := run.outcome(stage_id)) and outcome.member("output", run.store):
+            log.warning("watermark.next is null, although %r has an output. Is a field's name misspelt?", stage_id)
 
 
 def _is_later(value: object, than: object) -> bool:

@@ -82,8 +82,8 @@ class LoopRecords(RangedRecords):
         for commit in self._commits.ranges[span.range_number].all_commits():
             if commit.reached and commit.start <= index < commit.stop:
                 place = self._file(commit.reached)[index - commit.start]
-                if 0 < place <= len(self._plan.stage_ids):
-                    return self._plan.stage_ids[place - 1]
+                if 0 < place <= len(commit.stage_ids):
+                    return commit.stage_ids[place - 1]
         return None
 
     def _location(self, record: Record, span: CommittedSpan) -> str | None:

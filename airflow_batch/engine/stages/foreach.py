@@ -69,10 +69,10 @@ class ForEachRunner(RangedRunner[LoopPlan]):
 
     def make_plan(self, previous: LoopPlan | None, capacity: Capacity) -> LoopPlan:
         run, stage = self.run, self.stage
-        fingerprint = run.fingerprint(stage)
+        fingerprint, stage_ids = run.fingerprint(stage), [each.id for each in stage.loop_stages]
         if previous and not previous.skipped and self.is_current(previous):
             self._reopen(previous)
-            return structs.replace(previous, fingerprint=fingerprint)
+            return structs.replace(previous, fingerprint=fingerprint, stage_ids=stage_ids)
 
         plan = LoopPlan(
             new_plan_folder(self.store, self.folder),
@@ -82,7 +82,7 @@ class ForEachRunner(RangedRunner[LoopPlan]):
             items_were_given=self._given_items is not NOT_GIVEN or bool(previous and previous.items_were_given),
             has_effects=stage.has_effects,
             body_fingerprint=run.body_fingerprint(stage),
-            stage_ids=[each.id for each in stage.loop_stages],
+            stage_ids=stage_ids,
             has_nested_loops=any(each.loop_stages for each in stage.loop_stages),
             key=stage.written("key"),
         )

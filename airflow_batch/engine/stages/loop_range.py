@@ -82,13 +82,17 @@ class LoopRange:
                     self._store.delete(f"{journal.data_folder}/scratch")
         counts = state.counts
         if done_before := kept.done - kept.skipped:
-            log.info("Loop %r keeps %s records that it had done before.", self._stage.id, f"{done_before:,}")
+            self._log_kept(done_before)
         error = None
         if counts.failed:
             so_far = Counts(failed=counts.failed + self._failed_elsewhere())
             error = self._limit.error_for(self._stage.id, so_far, self._plan.count, state.errors)
         fresh = counts - before - kept + Counts(skipped=kept.skipped)
         return RangeResult(counts, fresh, error, stopped=not state.is_done)
+
+    def _log_kept(self, count: int) -> None:
+        where = f" of {self._bounds.label}" if len(self._plan.ranges) > 1 else ""
+        log.info("Loop %r keeps %s records%s that it had done before.", self._stage.id, f"{count:,}", where)
 
     def _state_to_adopt(self) -> RangeState:
         state, generation = intact(self._store, self._plan, self._number), self._run.manifest.generation
@@ -101,7 +105,7 @@ class LoopRange:
                 return RangeState(generation, [], state.layers)
             log.warning("Loop %r sets variables, so its failed records cannot run again out of order.", self._stage.id)
         if state.is_done and state.generation < generation:
-            log.info("Loop %r keeps the %s records that it had done before.", self._stage.id, f"{state.counts.done:,}")
+            self._log_kept(state.counts.done)
         return RangeState(max(generation, state.generation), state.commits, state.earlier)
 
     def _may_begin(self, state: RangeState) -> bool:

@@ -80,6 +80,7 @@ class RangeWriter:
             nested=self._nested.finish() if self._nested.count else None,
             nested_errors=self._nested_errors,
             reached=out.put(self._reached, "stages") if self._has_filtered else None,
+            stage_ids=[each.id for each in self._stage.loop_stages] if self._has_filtered else [],
             locations=[(stage, kind, message, where) for (stage, kind, where), message in list(self._locations.items())]
             if out.has_new_failures
             else [],

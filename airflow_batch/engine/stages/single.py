@@ -8,6 +8,7 @@ from airflow_batch.components.base import UNCHANGED, Call, Compute, Report, Stag
 from airflow_batch.engine.calls.lists import ListFactory
 from airflow_batch.engine.calls.runtime import Runtime
 from airflow_batch.engine.error_groups import grouped, merged
+from airflow_batch.engine.recovery.watermarks import check_not_superseded
 from airflow_batch.engine.run import trees_of
 from airflow_batch.engine.scope import Scope
 from airflow_batch.engine.stages.base import Capacity, StageRunner, failing_as, fewer_collections, runner_of
@@ -25,6 +26,8 @@ class SingleRunner(StageRunner):
             outcome = Outcome(run.fingerprint(stage))
             if self.is_skipped():
                 return attempt.end(outcome, **dict.fromkeys(stage.reports))
+            if stage.has_effects:
+                check_not_superseded(run, stage)
             lists = ListFactory(partial(ListWriter, self.store, attempt.folder), keeps_columns=True)
             with fewer_collections(), ExitStack() as watchers:
                 for earlier in run.pipeline.upstream(stage) if stage.has_effects else ():

@@ -50,6 +50,8 @@ class Commit(Struct, omit_defaults=True):
     nested_errors: list[ErrorGroup] = []
     reached: str | None = None
     """If records were filtered: the key of a file with a byte for each, the place of its last stage, from 1."""
+    stage_ids: list[str] = []
+    """The stages that `reached` counts. An edit may change them while the plan stays."""
     locations: list[tuple[str, str, str, str]] = []
     """The stage, type and message of errors that the user's code has raised, each with its file and line."""
     bookmark: tuple[int, int] | None = None

@@ -23,6 +23,7 @@ class Watermark(Struct, omit_defaults=True):
     owner: Owner | None = None
     moved_by: str | None = None
     """The id of the run that last moved it, unless it was set by hand."""
+    moved_at: float = 0
 
 
 def watermark_key(pipeline: str, scope: str | None = None) -> str:
