@@ -158,6 +158,9 @@ class Compiler(Module):
         lookup = f"{name}.get({tree.value!r})"
         return lookup if name in self._objects else f"({lookup} if _type({first}) is _dict else None)"
 
+    def _attribute(self, tree: Tree) -> str:
+        return f"{self.value(tree.children[0])}.{tree.value}"
+
     def _index(self, tree: Tree) -> str:
         first, name = self._hold(tree.children[0])
         long_enough = f"_len({name}) > {tree.value if tree.value >= 0 else -tree.value - 1}"

@@ -68,8 +68,12 @@ class Program:
 
 def prepared(tree: Tree) -> Tree:
     """A bound tree, made ready to be compiled and then evaluated many times."""
-    tree, _ = checked(simplify(tree))
-    return hoist(use_pushdowns(guarded(tree)), repeated=True)
+    return hoist(use_pushdowns(with_checks(tree)), repeated=True)
+
+
+def with_checks(bound_tree: Tree) -> Tree:
+    """The tree with its checks of columns and slips."""
+    return guarded(checked(simplify(bound_tree))[0])
 
 
 def evaluate(bound_tree: Tree) -> Any:

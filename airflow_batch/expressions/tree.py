@@ -9,6 +9,7 @@ moved, folded or compiled by itself.
 | now | | |
 | let | a value for each of `binds`, then the body | |
 | field, index, slice | the operand | a name, a position, three bounds |
+| attribute | a struct that stands for a record: see `fields` | a Python name |
 | required | the operand | a name or position, the path before it, the whole path |
 | flatten, members, not | the operand | |
 | array | an operand that must be one | what to call it if it is not |

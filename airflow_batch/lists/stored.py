@@ -1,9 +1,9 @@
 """Reading a stored list."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from io import BytesIO
 from itertools import compress
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from msgspec import Struct
 
@@ -14,6 +14,8 @@ from airflow_batch.values import FLOAT_DECODER, LazyList, decode_lines
 
 BLOCK_BYTES = 32 * 1024
 """Small enough for a decoded block to stay in the CPU's cache while every stage passes over it."""
+
+_Block = TypeVar("_Block", bound=Sequence[Any])
 
 
 class Segment(Struct, omit_defaults=True):
@@ -42,6 +44,10 @@ def split_lines(lines: bytes) -> list[bytes]:
     return BytesIO(lines).readlines()
 
 
+def decode_block(lines: bytes, short_numbers: bool) -> list[Any]:
+    return FLOAT_DECODER.decode_lines(lines) if short_numbers else decode_lines(lines)
+
+
 class StoredList(LazyList):
     def __init__(self, store: Store, segments: Iterable[Segment | None], columns: Columns | None = None) -> None:
         self.store, self.columns = store, columns
@@ -66,16 +72,21 @@ class StoredList(LazyList):
         return self.between(0, self._count)
 
     def between(self, start: int, stop: int) -> Iterator[list[Any]]:
+        return self.decoded(start, stop, decode_block)
+
+    def decoded(self, start: int, stop: int, decode: Callable[[bytes, bool], _Block]) -> Iterator[_Block]:
+        """As `between`, with a function in the place of `decode_block`."""
         for segment in self.segments:
             if start < segment.count and start < stop:
-                position, decode = 0, FLOAT_DECODER.decode_lines if segment.short_numbers else decode_lines
+                position = 0
                 for lines in self._read(segment, BLOCK_BYTES):
                     if position < start and position + (count := lines.count(b"\n")) <= start:
                         position += count
                         continue
-                    block = decode(lines)
+                    block = decode(lines, segment.short_numbers)
                     first, position = position, position + len(block)
-                    yield block if start <= first and position <= stop else block[max(start - first, 0) : stop - first]
+                    is_whole = start <= first and position <= stop
+                    yield block if is_whole else cast(_Block, block[max(start - first, 0) : stop - first])
                     if position >= stop:
                         return
             start, stop = max(start - segment.count, 0), stop - segment.count

@@ -2,8 +2,14 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from itertools import compress
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from msgspec import Struct
+
+from airflow_batch.lists.partial import PartialRecords
+from airflow_batch.lists.writing import SegmentWriter
 from airflow_batch.stats import FAILED, IN_OUTPUT, PENDING, SUCCEEDED
 
 if TYPE_CHECKING:
@@ -11,6 +17,7 @@ if TYPE_CHECKING:
 
 _T = TypeVar("_T")
 _PENDING = re.compile(bytes([PENDING]))
+_OUTPUT_FLAGS = bytes(mark in IN_OUTPUT for mark in range(256))
 
 Errors = Sequence[dict[str, str]]
 """`record.errors`."""
@@ -19,14 +26,17 @@ Before = dict[int, Any]
 
 
 class RecordBlock:
-    """Consecutive records. Workers share its `cursor`, and each writes a record's outcome at the record's position."""
+    """Consecutive records. Workers share its `cursor`, and each writes a record's outcome at the record's position.
 
-    def __init__(self, start: int, items: list[Any]) -> None:
+    If its `items` are `PartialRecords`, the cursor gives their structs, which may then also be its `results`.
+    """
+
+    def __init__(self, start: int, items: Sequence[Any]) -> None:
         self.start, self.items = start, items
         self.marks = bytearray(len(items))
         self.results: list[Any] = [None] * len(items)
         self.errors: dict[int, dict[str, str]] = {}
-        self.cursor: Iterator[tuple[int, Any]] = enumerate(items)
+        self.cursor: Iterator[tuple[int, Any]] = enumerate(items.structs if type(items) is PartialRecords else items)
         self.exhausted = False
         self.taken = 0
         """How many of its outcomes have been handed on, in order."""
@@ -48,6 +58,8 @@ class RecordBlock:
 
     def skip_settled(self) -> None:
         """Leaves out of the cursor the records whose outcome has been filled in from an earlier try."""
+        if type(self.items) is PartialRecords:  # The results that were filled in are plain, and so must the others be.
+            self.items = list(self.items)
         self.saved = self.settled = bytes(self.marks)
         pending = (found.start() for found in _PENDING.finditer(self.settled))
         self.cursor = iter([(position, self.items[position]) for position in pending])
@@ -76,7 +88,14 @@ class RecordBlock:
         results, marks = self.results[first:last], self.marks[first:last]
         if marks.count(SUCCEEDED) == len(marks):
             return results
-        return [result for result, mark in zip(results, marks, strict=True) if mark in IN_OUTPUT]
+        return list(compress(results, marks.translate(_OUTPUT_FLAGS)))
+
+    def write_successes(self, first: int, last: int, output: SegmentWriter) -> None:
+        results = self.successes(first, last)
+        if type(self.items) is PartialRecords and results and isinstance(results[0], Struct):
+            output.add(results, partial(self.items[first:last].encode, self.marks[first:last].translate(_OUTPUT_FLAGS)))
+        else:
+            output.add(results)
 
     def failures(self, first: int, last: int) -> list[dict[str, Any]]:
         return [

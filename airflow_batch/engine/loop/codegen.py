@@ -24,8 +24,10 @@ from airflow_batch.engine.loop.blocks import Record
 from airflow_batch.engine.loop.body import RECORDS, Body, BoundStage, Nested, tree_of
 from airflow_batch.engine.loop.bulk import BulkStage, OverGroup
 from airflow_batch.engine.loop.into import IntoError
+from airflow_batch.engine.loop.partial import AddKeys, PartialLoop
 from airflow_batch.engine.loop.tracking import NOT_RECALLED
 from airflow_batch.expressions import Program, Tree
+from airflow_batch.lists.partial import PartialRecords
 from airflow_batch.stats import FILTERED, SUCCEEDED
 
 Section = Callable[[Any, Any, Any], Awaitable[bool | None]]
@@ -44,7 +46,7 @@ class CompiledLoop:
     """Whether a variable is set before a bulk stage, where the record can still fail after later ones have run."""
 
 
-def compile_body(body: Body, nested_runner: NestedRunner) -> CompiledLoop:
+def compile_body(body: Body, nested_runner: NestedRunner, partial: PartialLoop | None = None) -> CompiledLoop:
     sections: list[Section] = []
     bulks: list[BulkStage] = []
     earlier: list[BoundStage] = []
@@ -58,7 +60,13 @@ def compile_body(body: Body, nested_runner: NestedRunner) -> CompiledLoop:
         if stage and bulk:
             bulks.append(bulk)
             earlier, stages = [*earlier, *stages, stage], []
+    if partial:
+        sections = [_either(_SectionWriter(body, [], partial.stages, nested_runner).write(None, None, 0), *sections)]
     return CompiledLoop(body, sections, bulks, bool(_assigned(earlier)))
+
+
+def _either(partial: Section, plain: Section) -> Section:
+    return lambda loop, block, source: (partial if type(block.items) is PartialRecords else plain)(loop, block, source)
 
 
 def _bulk_stage(body: Body, bound: BoundStage) -> BulkStage:
@@ -271,6 +279,9 @@ class _SectionWriter:
 
     def _stage(self, bound: BoundStage, *, sets_value: bool = True) -> None:
         body, program, operation = self._body, self._program, bound.operation
+        if isinstance(operation, AddKeys):
+            self._add_keys(bound, operation)
+            return
         runtime = self._constant(body.runtime)
         output = bound.locals["output"]
         into, sets_value = bound.stage.spec.into, sets_value and bound.stage.sets_value
@@ -302,6 +313,12 @@ class _SectionWriter:
                 self._nested(bound, operation, sets_value=sets_value)
         if into is not None and not isinstance(operation, Nested):
             self._set_value(bound, output)
+
+    def _add_keys(self, bound: BoundStage, operation: AddKeys) -> None:
+        if _may_be_slow(operation):
+            self._note_reached(bound)
+        for attribute, tree in operation.tree.members.items():
+            self._line(f"{self._body.value}.{attribute} = {self._evaluated(tree)}")
 
     def _check_takes_key(self, into: str) -> None:
         """This comes before the stage's call, which would otherwise have its effects and then lose its output."""

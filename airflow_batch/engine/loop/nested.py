@@ -16,6 +16,7 @@ from airflow_batch.engine.loop.codegen import CompiledLoop, compile_body
 from airflow_batch.engine.loop.keys import DuplicateKeyError, NullKeyError, content_digest, key_of
 from airflow_batch.engine.loop.limits import FailureLimit, LoopFailedError
 from airflow_batch.engine.loop.ordering import KeyOrder
+from airflow_batch.engine.loop.partial import PartialLoop
 from airflow_batch.engine.loop.record_loop import RecordLoop
 from airflow_batch.engine.loop.tracking import TrackedRecord, key_of_seed
 from airflow_batch.engine.messages import ErrorLog
@@ -23,8 +24,8 @@ from airflow_batch.stats import Counts
 from airflow_batch.values import LazyList, blocks_of
 
 
-def compile_loop(body: Body) -> CompiledLoop:
-    return compile_body(body, NestedLoop)
+def compile_loop(body: Body, partial: PartialLoop | None = None) -> CompiledLoop:
+    return compile_body(body, NestedLoop, partial)
 
 
 def numbered(blocks: Iterable[list[Any]], start: int = 0) -> Iterator[RecordBlock]:

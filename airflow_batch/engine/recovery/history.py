@@ -7,7 +7,7 @@ record's `record.key` is made from, and the result of one that is still to run i
 
 import heapq
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from itertools import chain, repeat
 from operator import itemgetter
@@ -19,7 +19,7 @@ from airflow_batch.engine.state.journal import Commit, RangeState
 from airflow_batch.engine.state.nested_log import nested_work
 from airflow_batch.engine.state.plans import LoopPlan
 from airflow_batch.errors import BatchError
-from airflow_batch.lists.stored import StoredList
+from airflow_batch.lists.stored import StoredList, decode_block
 from airflow_batch.settings import MB
 from airflow_batch.stats import FILTERED, IN_OUTPUT, PENDING, SKIPPED, SUCCEEDED
 from airflow_batch.store import Store
@@ -35,7 +35,14 @@ _Settled = tuple[int, int, Any]
 """A record's index, mark and result."""
 
 
-def blocks_from(store: Store, plan: LoopPlan, number: int, state: RangeState, start: int) -> Iterator[RecordBlock]:
+def blocks_from(
+    store: Store,
+    plan: LoopPlan,
+    number: int,
+    state: RangeState,
+    start: int,
+    decode: Callable[[bytes, bool], Sequence[Any]] = decode_block,
+) -> Iterator[RecordBlock]:
     """The items of a range from `start` on, with the outcomes of those that need not run filled in."""
     stop = plan.ranges[number].stop
     sources = [source for layer in state.layers for source in _sources(store, layer, start)]
@@ -46,7 +53,7 @@ def blocks_from(store: Store, plan: LoopPlan, number: int, state: RangeState, st
             stack.enter_context(closing(_Inheritance(store, plan, start))) if plan.marks or plan.inherited else None
         )
         nested = stack.enter_context(nested_work(store, plan, number, start)) if plan.has_nested_loops else None
-        for items in StoredList(store, plan.items).between(start, stop):
+        for items in StoredList(store, plan.items).decoded(start, stop, decode):
             block = RecordBlock(start, items)
             start += len(items)
             if inheritance:

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from airflow_batch.components.builtin.foreach import ForEach
+from airflow_batch.engine import pushdown
 from airflow_batch.engine.calls.lists import ListFactory
 from airflow_batch.engine.calls.outages import OutagePolicy
 from airflow_batch.engine.calls.pacing import Share
@@ -20,9 +21,9 @@ from airflow_batch.engine.loop.keys import NullKeyError, key_of
 from airflow_batch.engine.loop.limits import FailureLimit
 from airflow_batch.engine.loop.nested import compile_loop
 from airflow_batch.engine.loop.ordering import KeyOrder
+from airflow_batch.engine.loop.partial import PartialLoop, partial_loop
 from airflow_batch.engine.loop.record_loop import RecordLoop
 from airflow_batch.engine.messages import shown
-from airflow_batch.engine.pushdown import pushdowns_for
 from airflow_batch.engine.recovery.crashes import Supervision
 from airflow_batch.engine.recovery.history import blocks_from, check_results_were_kept, latest_variables
 from airflow_batch.engine.recovery.planner import failures_are_final
@@ -36,7 +37,7 @@ from airflow_batch.engine.state.nested_log import NestedLogWriter
 from airflow_batch.engine.state.plans import LoopPlan
 from airflow_batch.engine.state.progress import Progress, read_progress, reporting
 from airflow_batch.errors import StoreError
-from airflow_batch.lists.stored import StoredList
+from airflow_batch.lists.stored import StoredList, decode_block
 from airflow_batch.lists.writing import NO_PUSHDOWNS, ListWriter
 from airflow_batch.pipeline import Stage
 from airflow_batch.stats import PENDING, UNPROCESSED, Counts
@@ -157,11 +158,10 @@ class LoopRange:
             nested_log.interval = record_loop.CHECKPOINT_SECONDS
 
         turn, variables = self._carried_variables(state)
-        pushdowns = (
-            pushdowns_for(run, stage, StoredList(self._store, plan.items).size)
-            if config.collect_results
-            else NO_PUSHDOWNS
-        )
+        size = StoredList(self._store, plan.items).size
+        pushdowns = pushdown.pushdowns_for(run, stage, size) if config.collect_results else NO_PUSHDOWNS
+        if on_fields := partial_loop(body, pushdowns) if size > pushdown.WORTHWHILE_BYTES else None:
+            pushdowns = on_fields.pushdowns
         writer = RangeWriter(
             stage,
             Checkpointer(journal, self._failure_counts, pushdowns, self._bounds.start),
@@ -174,7 +174,7 @@ class LoopRange:
         ordered_by = config.formula("ordered_by")
         failures = StoredList(self._store, (commit.failures for commit in state.commits))
         loop = RecordLoop(
-            compile_loop(body),
+            compile_loop(body, on_fields),
             writer,
             stop=self._bounds.stop,
             allowed_failures=self._allowed_failures(),
@@ -186,7 +186,7 @@ class LoopRange:
         loop.failed = state.counts.failed
         try:
             with (
-                closing(self._blocks(state, writer.out.position)) as blocks,
+                closing(self._blocks(state, writer.out.position, on_fields)) as blocks,
                 reporting(self._store, plan, self._number, partial(self._progress, loop, writer)),
                 runtime.lifecycle.opened(),
             ):
@@ -199,9 +199,12 @@ class LoopRange:
             writer.discard()
         return writer.kept
 
-    def _blocks(self, state: RangeState, start: int) -> Generator[RecordBlock, None, None]:
+    def _blocks(
+        self, state: RangeState, start: int, on_fields: PartialLoop | None = None
+    ) -> Generator[RecordBlock, None, None]:
         formula = self._config.formula("key")
-        for block in blocks_from(self._store, self._plan, self._number, state, start):
+        decode = on_fields.codec.decode if on_fields else decode_block
+        for block in blocks_from(self._store, self._plan, self._number, state, start, decode):
             for position in block.rejected if formula else ():
                 try:
                     key_of(block.items[position], formula)  # type: ignore[arg-type]

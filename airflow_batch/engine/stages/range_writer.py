@@ -44,7 +44,7 @@ class RangeWriter:
         self.is_writing = True
         marks = block.marks[first:last]
         if self._collects_results:
-            self.out.output.add(block.successes(first, last))
+            block.write_successes(first, last, self.out.output)
         self.out.add(len(marks), counts := Counts.of(marks), block.failures(first, last), marks)
         self._reached += block.stages[first:last]
         self._has_filtered |= bool(counts.filtered)
