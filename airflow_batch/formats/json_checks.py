@@ -20,8 +20,8 @@ def _all_but(kept: bytes) -> bytes:
 
 _SQUARE = bytes.maketrans(b"{}", b"[]")
 _NOT_OPENING, _NOT_STRUCTURE = _all_but(b"[{\n"), _all_but(b'[]{}"')
-_ZEROS = bytes.maketrans(b"123456789+E", b"0000000000e")
-_LONG_EXPONENT = re.compile(rb"e-?000++[\s,\]}]")
+_ZEROS = bytes.maketrans(b"123456789+-E", b"00000000000e")
+_LONG_EXPONENT = re.compile(rb"0e000++[\s,\]}]")
 
 
 def outline(lines: bytes) -> bytes:
@@ -38,7 +38,8 @@ def hidden_flaw(lines: bytes, their_outline: bytes) -> str | None:
             lines.decode()
         # Only a number with hundreds of digits, or with three in its exponent, can be out of range.
         shapes = lines.translate(_ZEROS)
-        if b"0" * 200 in shapes or _LONG_EXPONENT.search(shapes):
+        # Text is full of the letter e, so `rfind` rules out an exponent several times as fast as the pattern does.
+        if b"0" * 200 in shapes or (shapes.rfind(b"0e000") >= 0 and _LONG_EXPONENT.search(shapes)):
             decode_lines(lines)
     except UnicodeDecodeError:
         return NOT_UTF8
