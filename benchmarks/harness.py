@@ -126,7 +126,7 @@ class Bench(ExitStack):
         super().__init__()
         self.cache, self.scale, self.repeat, self.verbose = cache, scale, repeat, verbose
         self._measured: dict[str, Measure] = {}
-        self._servers: dict[object, Any] = {}
+        self._shared: dict[object, Any] = {}
         cache.mkdir(parents=True, exist_ok=True)
 
     def size(self, count: int) -> int:
@@ -143,9 +143,15 @@ class Bench(ExitStack):
 
     def server(self, start: Callable[["Bench"], AbstractContextManager[Any]]) -> Any:
         """Started by the first case that needs it, and stopped after the part's last."""
-        if start not in self._servers:
-            self._servers[start] = self.enter_context(start(self))
-        return self._servers[start]
+        if start not in self._shared:
+            self._shared[start] = self.enter_context(start(self))
+        return self._shared[start]
+
+    def once(self, make: Callable[["Bench"], Any]) -> Any:
+        """Made by the first case that needs it."""
+        if make not in self._shared:
+            self._shared[make] = make(self)
+        return self._shared[make]
 
     def race(self, *contenders: Contender, repeat: int = 3) -> list[Measure]:
         measures = self.measure(*contenders, repeat=repeat)

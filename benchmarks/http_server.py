@@ -28,8 +28,8 @@ LIMITS: dict[str, Callable[[], Any]] = {
 
 
 @contextmanager
-def started(bench: Bench) -> Iterator[str]:
-    command = [sys.executable, "-m", "benchmarks.http_server"]
+def started(bench: Bench, module: str = "benchmarks.http_server") -> Iterator[str]:
+    command = [sys.executable, "-m", module]
     with subprocess.Popen(command, cwd=ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as server:
         if not (url := server.stdout and server.stdout.readline().strip()):
             raise BenchError("The HTTP server did not start.")

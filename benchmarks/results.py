@@ -15,7 +15,11 @@ from airflow_batch.settings import cores
 from benchmarks.harness import PEERS
 
 Json = dict[str, Any]
-PARTS = ("cli", "airflow", "expressions", "parsing", "wide", "growth", "services", "checkpoints")
+PARTS = (
+    *("cli", "airflow", "expressions", "parsing", "wide", "prices", "xml_feed", "growth", "lists", "spilling"),
+    *("tables", "slow_tables", "services", "http_limits", "http_transfers", "checkpoints", "memory", "search"),
+    "authoring",
+)
 _PACKAGES = ("airflow-batch", "apache-airflow", "polars", "jmespath", "dag-factory", "aws-lambda-powertools")
 
 

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from benchmarks.peers.formats import Record, read
@@ -87,3 +88,21 @@ def powertools_processor(count: str) -> Record:
             return processor.process()
 
     return _processing(count, process, lambda done: sum(result for _, result, _ in done))
+
+
+def run_after_run(count: str) -> list[dict[str, float]]:
+    """A loop's time and its memory's size, early and late in so many runs that each change a tenth of the keys."""
+    from airflow_batch.engine.runners.local import LocalRunner, open_run
+    from airflow_batch.pipeline import build_pipeline
+    from airflow_batch.store import open_store
+    from benchmarks.pipelines import loop, transform
+
+    stages = loop(transform("same", "@"), items="{{input.items}}", key="id", remember=True)
+    pipeline, store = build_pipeline({"stages": stages}, Path("daily.pipeline.json")), open_store("store", create=True)
+    figures = []
+    for day in range(int(count)):
+        items = [{"id": key, "version": (day + key) // 10} for key in range(1000)]
+        started = time.perf_counter()
+        LocalRunner(open_run(store, pipeline, f"day-{day}", {"items": items})).finish()
+        figures.append({"seconds": time.perf_counter() - started, "bytes": sum(store.sizes("memory").values())})
+    return [min(some, key=lambda each: each["seconds"]) for some in (figures[2:12], figures[-10:])]

@@ -55,6 +55,7 @@ _NUMBERS = {".": _number_pattern(".", ","), ",": _number_pattern(",", ".")}
 _ACCOUNTING_NEGATIVE = re.compile(r"\( *(.+?) *\)|(.+?) ?-")
 _THOUSANDS_OR_NOT = re.compile(r"[.,]\d{3}(?!\d)")
 _SURE_POINT = re.compile(r"\.(?!\d{3}(?!\d))|(?<![0-9])0\.|\d{4}\.")
+_WHOLE_SECONDS = re.compile(r"(\d{4}-\d\d-\d\d)[T ]((?:[01]\d|2[0-3]):\d\d:\d\d)(Z|\+\d\d:[0-5]\d|)", re.ASCII)
 _BEYOND_MICROSECONDS = re.compile(r":\d\d[.,]\d{6}(\d*[1-9])")
 _NUMERIC_DATE = re.compile(r"\d\d?([-/. ]+)\d\d?([-/. ]+)(\d{4}|\d\d)(?:([ T]+)\d\d?:\d\d(:\d\d)?( ?[AaPp][Mm])?)?")
 
@@ -163,6 +164,14 @@ class Cells:
         if form := self._date_format:
             with suppress(ValueError):
                 return self._iso(dates.read_formatted(text, form))
+        elif (found := _WHOLE_SECONDS.fullmatch(text)) and self.column == (_ZONED if found[3] else _LOCAL):
+            # Timestamps rarely repeat, so no cache helps them, and spelling one anew takes most of a row's time.
+            try:
+                datetime.fromisoformat(text)
+            except ValueError:
+                pass
+            else:
+                return f"{found[1]}T{found[2]}{'+00:00' if found[3] == 'Z' else found[3]}"
         # ISO 8601 is understood beside any format that it cannot be mistaken for.
         if not (form and form.startswith("%Y")):
             with suppress(ValueError):
@@ -192,7 +201,7 @@ class Cells:
         return text
 
 
-_DAY = Column("date")
+_DAY, _LOCAL, _ZONED = Column("date"), Column("timestamp"), Column("timestamptz")
 
 
 def with_further_digits(moment: Any, digits: str) -> str:

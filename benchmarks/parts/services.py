@@ -1,13 +1,12 @@
 """HTTP, SQL and `BatchProcessor`, each by the time of its loop alone."""
 
-import subprocess
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from benchmarks.harness import ROOT, Bench, BenchError, Command, Row, call, faster, ours, row
+from benchmarks.harness import Bench, BenchError, Command, Row, call, faster, ours, row
+from benchmarks.http_server import started
 from benchmarks.pipelines import loop, reading, stage, transform
 from benchmarks.timed import IN_FLIGHT, INSERT
 
@@ -15,13 +14,7 @@ DELAY = 0.02
 _SECONDS = "{{stages.work.stats.elapsed_seconds}}"
 
 
-@contextmanager
-def _http_server(bench: Bench) -> Iterator[str]:
-    command = [sys.executable, "-m", "tests.support.http_server"]
-    with subprocess.Popen(command, cwd=ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as server:
-        if not (url := server.stdout and server.stdout.readline().strip()):
-            raise BenchError("The HTTP server did not start.")
-        yield url
+_http_server = partial(started, module="tests.support.http_server")
 
 
 @contextmanager

@@ -135,3 +135,12 @@ def test_foreign_values_become_json(value, expected):
 def test_foreign_values_without_json_are_refused(value):
     with pytest.raises(NotJSONError):
         to_json(value)
+
+
+@pytest.mark.parametrize("zone", ["", "Z", "+00:00", "+05:30", "-00:00", "-03:00"])
+@pytest.mark.parametrize("gap", ["T", " "])
+def test_a_timestamp_is_spelled_the_same_once_its_column_is_known(gap, zone):
+    cells, text = Cells("date"), f"2026-02-28{gap}23:59:01{zone}"
+    assert cells._date(text) == cells._date(text) == Cells("date")._date(text)
+    with pytest.raises(CellError):
+        cells._date(text.replace("28", "30"))

@@ -5,7 +5,7 @@
     memory/PIPELINE/STAGE/SCOPE/                what a loop remembers: head.json and layers/ (see `recovery.ledger`)
     takeovers/PIPELINE/DIGEST/                  the same, while failed records hold a watermark back
     claims/, locks/                             which run uses a run id, a watermark or a memory
-    sources/                                    notes on the files that readers have read
+    sources/, names/                            each pipeline's last good file, for while it has a mistake
     outputs/PIPELINE/RUN/                       run.output_dir, which is the user's and never cleaned
     runs/PIPELINE/RUN/pin.json, end.json        its manifest, and how it ended
     runs/PIPELINE/RUN/NONCE/                    all its work; starting afresh takes a new nonce
