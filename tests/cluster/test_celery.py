@@ -7,6 +7,10 @@ from collections import Counter, defaultdict, namedtuple
 import pytest
 
 from airflow_batch import records
+from airflow_batch.store import key_part
+from tests.support.http_server import HttpServer
+from tests.support.postgres import Postgres
+from tests.support.recipes import Services, deploy, supplier_snapshot
 from tests.support.running import loop, stage
 
 pytestmark = pytest.mark.slow
@@ -134,6 +138,16 @@ def test_a_run_survives_the_loss_of_a_worker(cluster, tmp_path):
     assert len(repeated) < len(dead) / 2
     # A second between checkpoints, and the time that a busy machine takes to upload one.
     assert max(repeated, default=0) - min(repeated, default=0) < 3
+
+
+def test_a_memory_on_s3_lasts_from_day_to_day(cluster, tmp_path):
+    with HttpServer() as api, Postgres() as database:
+        services = Services(api, database, tmp_path)
+        runs = deploy(cluster, services, {"supplier-snapshot": "per_stage"})
+
+        supplier_snapshot(runs["supplier-snapshot"], services)
+
+    assert any(key.startswith(f"work/memory/{key_part('supplier-snapshot')}/") for key in cluster.bucket.listing())
 
 
 def test_a_worker_that_does_not_share_the_store_names_the_setting(cluster):

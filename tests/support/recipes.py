@@ -5,7 +5,9 @@ Stories use routes and tables of their own, so they can share those services and
 """
 
 import json
+import re
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from aiohttp import web
@@ -69,6 +71,26 @@ class Folder:
 
     def listing(self):
         return [path.relative_to(self.path).as_posix() for path in self.path.rglob("*") if path.is_file()]
+
+
+def deploy(airflow, services, recipes):
+    """Gives an Airflow the connections, and these recipes, each with its value of `tasks`. Returns a `run` for each."""
+    for name, text in services.connections.items():  # Other tests on this Airflow have a `shop` of their own.
+        airflow.request("POST", "/connections", json={"connection_id": f"recipe_{name}", **json.loads(text)})
+    for name, tasks in recipes.items():
+        # A run that the schedule started would come between a story's days.
+        text = re.sub("^schedule: .*", "", (DAGS / f"{name}.pipeline.yaml").read_text(), flags=re.M)
+        text = text.replace("conn_id: ", "conn_id: recipe_")
+        (draft := airflow.dags / f".{name}").write_text(f"{text}tasks: {tasks}\n")
+        draft.rename(airflow.dags / f"{name}.pipeline.yaml")
+    airflow.parse()
+
+    def run(name, **given):
+        dag_run = airflow.trigger(name, given)
+        assert dag_run.wait(timeout=600) == "success", dag_run.log()
+        return dag_run.xcom()
+
+    return {name: partial(run, name) for name in recipes}
 
 
 def delivered(place):
