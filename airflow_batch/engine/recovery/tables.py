@@ -191,10 +191,15 @@ def key_or_none(item: Any, formula: KeyFormula) -> Any:
         return None
 
 
+def _lines(data: bytes, short_numbers: bool) -> list[bytes]:
+    """The items are only stored, so they are left as JSON."""
+    return data.split(b"\n")[:-1]
+
+
 def _outcomes(store: Store, plan: LoopPlan, with_results: bool, with_items: bool) -> Iterator[tuple[Any, ...]]:
     for number, state in enumerate(read_ranges(store, plan)):
         has_results = with_results and were_results_kept([state])
-        for block in blocks_from(store, plan, number, state, plan.ranges[number].start):
+        for block in blocks_from(store, plan, number, state, plan.ranges[number].start, _lines):
             for position in (found.start() for found in _NOT_SKIPPED.finditer(block.marks)):
                 index, mark = block.start + position, block.marks[position]
                 if mark == SUCCEEDED:
@@ -202,5 +207,5 @@ def _outcomes(store: Store, plan: LoopPlan, with_results: bool, with_items: bool
                 else:
                     result = encode(work) if (work := block.nested_work.get(position)) else None
                 seed = block.seeds.get(position) or key_seed(plan.folder, index)
-                item = encode(block.items[position]) if with_items else None
+                item = block.items[position] if with_items else None
                 yield index, seed, mark, block.changes.get(position, "added"), item, result
