@@ -93,3 +93,12 @@ def test_calls_without_effects_are_made_again_only_for_an_edit_of_their_own(tmp_
     run(pipeline([1, 2]), tmp_path)
     assert (redrive(pipeline([2, 3]), tmp_path), service.calls) == ([2, 3], [1, 2, 3])
     assert (redrive(pipeline([2, 3], "-@"), tmp_path), service.calls[3:]) == ([-2, -3], [2, 3])
+
+
+def test_a_reader_keeps_moved_files_when_a_loop_before_it_runs_again_to_the_same_end(tmp_path):
+    check = loop(python("check", Service(2)), items=[1, 2], max_failed_records=1)
+    read = stage("read", "read_file", {"path": "*.jsonl", "missing_ok": True}, depends_on=["each"])
+    pipeline = {"stages": [*check, read], "result": "{{stages.read.output}}"}
+    assert run(pipeline, tmp_path, files={"a.jsonl": "7\n"}) == [7]
+    (tmp_path / "a.jsonl").unlink()
+    assert redrive(pipeline, tmp_path) == [7]

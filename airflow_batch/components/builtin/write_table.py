@@ -10,6 +10,7 @@ from pydantic import Field
 
 from airflow_batch.components.base import ConfigError, Items, Placement, Report, StageContext, Traits
 from airflow_batch.components.database import DatabaseComponent
+from airflow_batch.expressions import has_template
 from airflow_batch.formats.options import ColumnType
 from airflow_batch.stats import Counts
 
@@ -45,8 +46,8 @@ class WriteTable(DatabaseComponent):
     """A list of objects. A key that a record lacks is null."""
     table: str = Field(min_length=1)
     """The table, or `schema.table`. Names are used as given, and quoted."""
-    key: list[str] = Field(default_factory=list)
-    """The columns that identify a row. They are the primary key of a table that is created."""
+    key: list[str] | str = Field(default_factory=list)
+    """The column or columns that identify a row. They are the primary key of a table that is created."""
     mode: Literal["append", "upsert", "replace"] | None = None
     """By default `upsert` with a `key`, where the last record of a key wins, and `append` without. An append adds no
     row twice in one run. Readers see a replaced table old or new, never between."""
@@ -62,20 +63,24 @@ class WriteTable(DatabaseComponent):
         yield from super().problems(config, placement)
         if config.get("mode") == "upsert" and not config.get("key"):
             yield "mode", _NEEDS_KEY
+        columns, key = config.get("columns"), config.get("key", [])
+        if isinstance(columns, list | dict) and not has_template([columns, key]):
+            for name in (name for name in _listed(key) if isinstance(name, str) and name not in columns):
+                yield "columns", f"`columns` lists all that is written, so it must have the key {name!r} too."
 
     @classmethod
     def traits(cls, config: Mapping[str, Any]) -> Traits:
-        # Even an append is idempotent, since it keeps a ledger of what it has added in this run.
+        # Even an append is idempotent, since it keeps a log of what it has added in this run.
         return Traits(effects=True, idempotent=True, waits=True)
 
     def run(self, context: StageContext) -> Report:
         from airflow_batch.services.sql.database import Database
+        from airflow_batch.services.sql.tables.append_log import AppendLog
         from airflow_batch.services.sql.tables.data import Data
-        from airflow_batch.services.sql.tables.ledger import Ledger
         from airflow_batch.services.sql.tables.load import Load
 
         started, total, failures = time.monotonic(), len(self.data), context.new_list()
-        key, state = list(dict.fromkeys(self.key)), context.state
+        key, state = list(dict.fromkeys(_listed(self.key))), context.state
         mode = self.mode or ("upsert" if key else "append")
         if mode == "upsert" and not key:
             raise ConfigError(_NEEDS_KEY)
@@ -86,7 +91,7 @@ class WriteTable(DatabaseComponent):
             mode=mode,
             new_columns=self.new_columns,
             max_refused=math.inf if self.max_failed_records < 0 else self.max_failed_records,
-            ledger=Ledger(state.store, state.folder, self.table, key) if state and mode == "append" else None,
+            append_log=AppendLog(state.store, state.folder, self.table, key) if state and mode == "append" else None,
             refused=lambda refusals: failures.extend(_failure(each, context.stage_id) for each in refusals),
             progress=lambda done: context.progress(done, total),
         )
@@ -96,6 +101,10 @@ class WriteTable(DatabaseComponent):
         counts = Counts(total - len(failed), len(failed))
         stats = counts.stats(total, time.monotonic() - started)
         return Report({"table": self.table, "count": counts.succeeded}, stats, failed)
+
+
+def _listed(key: Any) -> list[Any]:
+    return key if isinstance(key, list) else [key]
 
 
 def _failure(refusal: "Refusal", stage_id: str) -> dict[str, Any]:

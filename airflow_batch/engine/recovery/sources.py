@@ -34,6 +34,8 @@ class Kept(Struct):
 
 class SourcePlan(Plan, omit_defaults=True):
     pieces: list[Piece] | None = None
+    basis: str | None = None
+    """Stands for the config and the earlier stages' outputs. Unlike the fingerprint, it ignores their stats."""
     kept: dict[int, Kept] = field(default_factory=dict)
     """The pieces, by number, that are copied from an earlier plan instead of being read."""
 

@@ -14,6 +14,7 @@ from airflow_batch.components.source import MalformedSourceError, Piece, Source,
 from airflow_batch.engine.calls.executors import timed_out
 from airflow_batch.engine.calls.runtime import Runtime
 from airflow_batch.engine.loop import record_loop
+from airflow_batch.engine.loop.keys import content_digest
 from airflow_batch.engine.pushdown import pushdowns_for
 from airflow_batch.engine.recovery.sources import SourcePlan, by_origin, kept_chunks, with_kept_pieces
 from airflow_batch.engine.run import trees_of
@@ -59,9 +60,12 @@ class SourceRunner(RangedRunner[SourcePlan]):
             return previous
         pieces = call_with_retries(partial(source.survey, context), self.stage.retry)
         plan = SourcePlan(new_plan_folder(self.store, self.folder), fingerprint, time.time(), pieces=pieces)
+        outcomes = filter(None, map(self.run.outcome, sorted(self.stage.needs)))
+        outputs = [each.report["output"].digest for each in outcomes if "output" in each.report]
+        plan.basis = content_digest([source.model_dump_json(), outputs])
         if previous:
             plan.pieces, plan.kept = with_kept_pieces(
-                self.store, source, previous, pieces, self._frozen(), edited=edited
+                self.store, source, previous, pieces, self._frozen(), edited=edited and previous.basis != plan.basis
             )
             if not edited and (previous.pieces, previous.kept.keys()) == (plan.pieces, plan.kept.keys()):
                 return previous

@@ -292,3 +292,15 @@ def test_an_empty_cell_is_null_where_it_cannot_be_text(db, tmp_path):
     files = {"t.csv": "id,name,price,day,paid\n1,,,,\n,x,,,\n2,b,1.50,2026-01-31,1\n"}
     assert run({"stages": stages, "result": "{{stages.load.failures[*].index}}"}, tmp_path, files=files) == [1]
     assert db.rows() == [(1, "", None, None, None), (2, "b", 1.5, "2026-01-31", True)]
+
+
+def test_one_key_needs_no_list_and_must_be_among_the_columns(tmp_path):
+    def load(**config):
+        data = [{"id": 1, "score": 2}, {"id": 1, "score": 3}]
+        config = {"data": data, "sqlite": "a.db", "table": "t", "key": "id", **config}
+        check = stage("check", "sql", {"sqlite": "a.db", "query": "select * from t"}, depends_on=["load"])
+        return run({"stages": [stage("load", "write_table", config), check]}, tmp_path)
+
+    assert load() == [{"id": 1, "score": 3}]
+    with pytest.raises(BatchError, match="must have the key 'id' too"):
+        load(columns={"score": "number"})

@@ -189,7 +189,7 @@ def _has_more_places(number: Decimal, places: int) -> bool:
 
 def _integer(value: Any) -> int:
     if _has_more_places(number := _number(value), 0):
-        raise MisfitError(value, "is not a whole number")
+        raise MisfitError(value, "is not a whole number. If it is right, alter the column to a decimal type")
     return int(number)
 
 

@@ -12,9 +12,9 @@ from airflow_batch.errors import did_you_mean, plural
 from airflow_batch.services.sql.database import Database, Transaction
 from airflow_batch.services.sql.dialects.postgres import has_fast_paths
 from airflow_batch.services.sql.errors import SqlError, SqlValueError
+from airflow_batch.services.sql.tables.append_log import AppendLog, Entry
 from airflow_batch.services.sql.tables.data import Data, Problems, TableError
 from airflow_batch.services.sql.tables.fitting import Fitter, MisfitError, TableColumn, fitter
-from airflow_batch.services.sql.tables.ledger import Entry, Ledger
 from airflow_batch.services.sql.tables.table import Table
 
 _BLOCKS_PER_BATCH = 24
@@ -38,7 +38,7 @@ class Load:
     mode: Literal["append", "upsert", "replace"]
     new_columns: Literal["add", "ignore", "fail"]
     max_refused: float
-    ledger: Ledger | None
+    append_log: AppendLog | None
     refused: Callable[[list[Refusal]], None]
     """Is given the rows that fail, in order."""
     progress: Callable[[int], None]
@@ -48,8 +48,8 @@ class Load:
         for name in self.key:
             if names and name not in names:
                 raise TableError(f"`key` names {name!r}, which is no column of the data. {did_you_mean(name, names)}")
-        if self.ledger and names:
-            self.ledger.create_receipts(database)
+        if self.append_log and names:
+            self.append_log.create_receipts(database)
         with database.transaction(writes=True) as transaction:
             table = _table(transaction.connection, self.table)
             table.lock()
@@ -61,7 +61,7 @@ class Load:
                 return
             key = [columns[name] for name in self.key] if self.mode != "append" else []
             table.prepare(list(columns.values()), key, others)
-            with self.ledger.entry(transaction.connection) if self.ledger else nullcontext() as entry:
+            with self.append_log.entry(transaction.connection) if self.append_log else nullcontext() as entry:
                 _Sender(self, database, transaction, table, columns, entry).send_all()
 
     def _columns(self, table: Table, names: list[str]) -> tuple[dict[str, TableColumn], list[TableColumn]]:
@@ -78,8 +78,8 @@ class Load:
         if (existing := table.existing_columns()) is None:
             if not names:
                 return {}, []
-            if self.ledger:
-                self.ledger.forget()
+            if self.append_log:
+                self.append_log.forget()
             table.create(self.data.profiles(names), self.key)
             existing = table.existing_columns()
         elif missing := [name for name in names if fold(name) not in {fold(each.name) for each in existing}]:

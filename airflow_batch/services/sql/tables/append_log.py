@@ -28,7 +28,7 @@ RECEIPTS = "_airflow_batch_loads"
 _encode_sorted = msgspec.json.Encoder(order="sorted", decimal_format=decimal_json).encode_lines
 
 
-class Ledger:
+class AppendLog:
     def __init__(self, store: Store, folder: str, table: str, key: Sequence[str]) -> None:
         """`folder` lasts for the run. Records are known by their `key`, if there is one."""
         self._store, self._folder, self._key = store, f"{folder}/{key_part(table)}", key
@@ -101,7 +101,7 @@ class Ledger:
 
 
 class Entry:
-    """One load's part of the ledger."""
+    """One load's part of the log."""
 
     def __init__(self, key: Sequence[str], file: PendingFile, earlier: sqlite3.Connection | None) -> None:
         self._key, self._file, self._earlier = key, file, earlier
