@@ -161,6 +161,22 @@ def test_a_database_that_refuses_the_load_fails_the_run_and_moves_no_good_file(r
     assert delivered(deliveries) == SORTED
 
 
+def test_a_failed_mirror_cannot_overwrite_the_rows_of_a_later_run(run, services):
+    execute = services.database.execute
+    execute("CREATE TABLE tickets (id int PRIMARY KEY, updated_at text CONSTRAINT broken CHECK (false))")
+    versions = ({"data": [{"id": 1, "updated_at": f"2026-03-0{day}T00:00:00Z"}], "next": None} for day in (1, 2))
+    services.api.script("/tickets", *versions)
+    services.api.script("/tickets/1/comments", {"data": [], "next": None})
+    with pytest.raises(BatchError, match="broken"):
+        run("api-mirror", "monday")
+    execute("ALTER TABLE tickets DROP CONSTRAINT broken")
+    run("api-mirror", "tuesday")
+
+    with pytest.raises(BatchError, match="watermark"):
+        run("api-mirror", "monday")
+    assert execute("SELECT updated_at FROM tickets") == [("2026-03-02T00:00:00Z",)]
+
+
 def test_an_inbox_that_was_never_used_is_no_error(run, services):
     assert run("inbox", folder=str(services.folder / "deliveries")) == {"rows": 0, "rejected": []}
 
