@@ -99,9 +99,11 @@ settled = settled_json
 
 
 def write(data: Any, stream: BinaryIO, options: WriteOptions) -> int:
-    # A stored list knows its length, and counting its lines would take a third as long as copying them.
-    count, is_counted = 0, isinstance(data, StoredList)
+    if isinstance(data, StoredList) and not options.columns:
+        data.copy_to(stream)
+        return len(data)
+    count = 0
     for lines in lines_of(data, options):
         stream.write(lines)
-        count += 0 if is_counted else lines.count(b"\n")
-    return len(data) if is_counted else count
+        count += lines.count(b"\n")
+    return count

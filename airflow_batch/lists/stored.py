@@ -1,15 +1,17 @@
 """Reading a stored list."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from io import BytesIO
+from io import BufferedWriter, BytesIO, FileIO
 from itertools import compress
-from typing import Any, TypeVar, cast
+from typing import Any, BinaryIO, TypeVar, cast
 
 from msgspec import Struct
 
 from airflow_batch.columns import Columns
 from airflow_batch.settings import MB
 from airflow_batch.store import Store
+from airflow_batch.store.copying import copy_in_kernel, start_writeback
+from airflow_batch.store.local import LocalStore
 from airflow_batch.values import FLOAT_DECODER, LazyList, decode_lines
 
 BLOCK_BYTES = 32 * 1024
@@ -94,6 +96,18 @@ class StoredList(LazyList):
     def lines(self) -> Iterator[bytes]:
         for segment in self.segments:
             yield from self._read(segment, MB // 4)
+
+    def copy_to(self, stream: BinaryIO) -> None:
+        """Writes the list as JSON Lines. From one local file to another, they need not pass through this process."""
+        is_file = isinstance(stream, BufferedWriter) and isinstance(stream.raw, FileIO) and stream.seekable()
+        is_local = is_file and isinstance(self.store, LocalStore)
+        for segment in self.segments:
+            path = self.store.address(segment.key)
+            if segment.source or not (is_local and copy_in_kernel(path, segment.size, stream)):
+                for lines in self._read(segment, MB // 4):
+                    stream.write(lines)
+                if is_file:
+                    start_writeback(stream, stream.tell() - segment.size, segment.size)
 
     def precomputed(self, key: str) -> Any:
         if not self.segments:
