@@ -27,6 +27,8 @@ class Chunk:
     malformed: Sequence[Malformed] = ()
     findings: Mapping[str, Any] = field(default_factory=dict)
     """A little JSON about what has been read, such as its columns. Of two with one key, the first is kept."""
+    short_numbers: bool = False
+    """Floats are known to hold all the numbers in `lines`."""
 
     def failures_from(self, index: int, stage_id: str) -> list[dict[str, Any]]:
         """Its entries in `stages.ID.failures`, if its first row has this index."""

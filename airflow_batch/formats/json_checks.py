@@ -20,7 +20,7 @@ def _all_but(kept: bytes) -> bytes:
 
 _SQUARE = bytes.maketrans(b"{}", b"[]")
 _NOT_OPENING, _NOT_STRUCTURE = _all_but(b"[{\n"), _all_but(b'[]{}"')
-_ZEROS = bytes.maketrans(b"123456789+-E", b"00000000000e")
+_ZEROS = bytes.maketrans(b"123456789.+-E", b"000000000000e")
 _LONG_EXPONENT = re.compile(rb"0e000++[\s,\]}]")
 
 
@@ -29,15 +29,21 @@ def outline(lines: bytes) -> bytes:
     return lines.translate(_SQUARE, _NOT_OPENING)
 
 
-def hidden_flaw(lines: bytes, their_outline: bytes) -> str | None:
-    """What is wrong with JSON Lines whose syntax is right, if anything."""
+def has_small_numbers(lines: bytes) -> bool:
+    """If true, no number has over 15 digits or three in its exponent, so all are in range and floats hold them."""
+    shapes = lines.translate(_ZEROS)
+    return shapes.rfind(b"0" * 16) < 0 and shapes.rfind(b"0e000") < 0
+
+
+def hidden_flaw(lines: bytes, their_outline: bytes, small_numbers: bool = False) -> str | None:
+    """What is wrong with JSON Lines whose syntax is right, if anything. See `has_small_numbers`."""
     if b"[" * (MAX_NESTING + 1) in their_outline and unmatched(without_escapes(lines)) is None:
         return TOO_DEEP
     try:
         if not lines.isascii():
             lines.decode()
         # Only a number with hundreds of digits, or with three in its exponent, can be out of range.
-        shapes = lines.translate(_ZEROS)
+        shapes = b"" if small_numbers else lines.translate(_ZEROS)
         # Text is full of the letter e, so `rfind` rules out an exponent several times as fast as the pattern does.
         if b"0" * 200 in shapes or (shapes.rfind(b"0e000") >= 0 and _LONG_EXPONENT.search(shapes)):
             decode_lines(lines)

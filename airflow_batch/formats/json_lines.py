@@ -9,7 +9,7 @@ import msgspec
 
 from airflow_batch.formats.chunk import Chunk, Malformed
 from airflow_batch.formats.files import File, FileError
-from airflow_batch.formats.json_checks import hidden_flaw, outline, syntax_flaw
+from airflow_batch.formats.json_checks import has_small_numbers, hidden_flaw, outline, syntax_flaw
 from airflow_batch.formats.options import Part, ReadOptions, WriteOptions
 from airflow_batch.formats.records import lines_of, settled_json
 from airflow_batch.formats.text import Lines, even_cuts, spans
@@ -59,9 +59,10 @@ def _all_at_once(block: bytes) -> Chunk | None:
         return None
     # The decoder takes any white space between values and within them, so the lines must be matched to the values.
     shape = outline(block)
-    if len(values) != shape.count(b"\n") or encode_lines(values) != block or hidden_flaw(block, shape):
+    if len(values) != shape.count(b"\n") or encode_lines(values) != block:
         return None
-    return Chunk(len(values), lines=block)
+    small_numbers = has_small_numbers(block)
+    return None if hidden_flaw(block, shape, small_numbers) else Chunk(len(values), block, short_numbers=small_numbers)
 
 
 def _line_by_line(block: bytes, lines: Lines) -> Chunk:

@@ -175,7 +175,7 @@ class SourceRunner(RangedRunner[SourcePlan]):
                     for read, chunk in enumerate(islice(self._chunks(plan, at), skipped, None), skipped + 1):
                         if time.monotonic() > deadline:
                             raise timed_out(timeout)
-                        out.output.add_lines(chunk.lines, chunk.count)
+                        out.output.add_lines(chunk.lines, chunk.count, chunk.short_numbers)
                         failures = chunk.failures_from(out.position, self.stage.id)
                         out.add(chunk.count + len(failures), Counts(chunk.count, len(failures)), failures)
                         if chunk.findings:
