@@ -53,7 +53,7 @@ class PathFields:
     def added_to(self, chunk: Chunk) -> Chunk:
         if not (self._values and chunk.count):
             return chunk
-        lines = chunk.lines
+        lines, chunk = chunk.lines, replace(chunk, short_numbers=False)  # A folder's name may be a long number.
         may_have_a_key = any(key in lines or (not key.isascii() and b"\\u" in lines) for key in self._keys)
         if may_have_a_key or lines.count(b"}\n") != chunk.count or _EMPTY_OBJECT.search(lines):
             return replace(chunk, lines=encode_lines(list(map(self._extended, decode_lines(lines)))))
