@@ -20,7 +20,7 @@ def main() -> int:
     names = [f"{part}.{case}" for part, cases in parts.items() for case in cases]
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__, epilog=f"Cases: {' '.join(names)}")
     add = parser.add_argument
-    add("parts", nargs="*", metavar="PART", help="the start of a case's name, such as cli or wide.read; default: all")
+    add("parts", nargs="*", metavar="PART", help="the start of a case's name, such as wide.read; default: all but huge")
     add("--scale", type=float, default=1, help="multiplies every size")
     add("--repeat", type=int, help="take the best of so many runs; default: 3, or 1 for very long cases")
     cache = Path(tempfile.gettempdir(), "airflow-batch-benchmarks")
@@ -33,12 +33,13 @@ def main() -> int:
     if options.scale <= 0 or (options.repeat is not None and options.repeat < 1):
         parser.error("--scale and --repeat must be above 0")
 
+    wanted = tuple(options.parts or (f"{part}." for part in parts if part not in results.ONLY_BY_NAME))
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that servers are stopped.
     rows, broken = [], []
     for part, cases in parts.items():
         with Bench(options.data.absolute(), options.scale, options.repeat, options.verbose) as bench:
             for case, run in cases.items():
-                if not (name := f"{part}.{case}").startswith(tuple(options.parts) or ""):
+                if not (name := f"{part}.{case}").startswith(wanted):
                     continue
                 print(f"{name}...", file=sys.stderr, flush=True)
                 try:

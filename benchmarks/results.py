@@ -18,8 +18,10 @@ Json = dict[str, Any]
 PARTS = (
     *("cli", "airflow", "expressions", "parsing", "wide", "prices", "xml_feed", "growth", "lists", "spilling"),
     *("tables", "slow_tables", "services", "http_limits", "http_transfers", "checkpoints", "memory", "search"),
-    "authoring",
+    *("authoring", "huge"),
 )
+ONLY_BY_NAME = ("huge",)
+"""The parts that take too much time or disk space to run by default."""
 _PACKAGES = ("airflow-batch", "apache-airflow", "polars", "jmespath", "dag-factory", "aws-lambda-powertools")
 
 
@@ -40,11 +42,12 @@ def ratio(row: Json) -> str:
 
 
 def cells(row: Json) -> dict[str, str]:
+    no_time = "fails" if row["peer"] else ""
     return {
         "Case": row["case"],
         "Peer": row["peer"],
         "Our time": duration(row["seconds"]),
-        "Its time": "fails" if row["peer_seconds"] is None else duration(row["peer_seconds"]),
+        "Its time": no_time if row["peer_seconds"] is None else duration(row["peer_seconds"]),
         "Ratio": ratio(row),
         "Target": row["target"],
         "Met": "yes" if row["met"] else "**no**",

@@ -107,7 +107,7 @@ _VALIDATE = loop(stage("check", "schema_validate", schema=ORDER_SCHEMA))
 _HANDLER = loop(stage("handle", "python", callable="benchmarks.peers.loops:handler"))
 
 CASES = {
-    "fields": Case("200 fields", 60_000, _TOTALS, _loop("totals"), "wide.jsonl"),
+    "fields": Case("200 fields", 60_000, _TOTALS, _loop("totals"), "wide.jsonl", times=4),
     "nested": Case("Nested", 360_000, file_to_file(*loop(_FLATTEN)), _loop("flatten"), "nested.jsonl"),
     "large": Case("100 KB each", 3_200, _TOTALS, _loop("totals"), "large.jsonl"),
     "stages": Case("A five-stage loop", 1_000_000, file_to_file(*_FIVE_STAGES), _loop("five_steps")),
