@@ -12,7 +12,8 @@ from pathlib import Path
 import pytest
 
 from airflow_batch.components.builtin import move_file
-from airflow_batch.engine.runners.local import LocalRunner, open_run
+from airflow_batch.engine.runners.local import LocalRunner, open_run, redriven
+from airflow_batch.engine.state.manifest import StoredRun
 from airflow_batch.errors import BatchError
 from airflow_batch.pipeline import load_pipeline
 from airflow_batch.store import open_store
@@ -158,6 +159,14 @@ def test_a_database_that_refuses_the_load_fails_the_run_and_moves_no_good_file(r
 
     services.database.execute("DROP TABLE deliveries")
     assert run("inbox", folder=deliveries.url("deliveries")) == {"rows": 2, "rejected": []}
+    assert delivered(deliveries) == SORTED
+
+
+def test_a_redrive_after_the_files_have_been_sorted_changes_nothing(run, deliveries, tmp_path):
+    result = run("inbox", "monday", folder=deliveries.url("deliveries"))
+    stored = StoredRun.find(open_store(str(tmp_path / "work")), "inbox", "monday")
+
+    assert plain(LocalRunner(redriven(stored, load_pipeline(DAGS / "inbox.pipeline.yaml")), 1).finish()) == result
     assert delivered(deliveries) == SORTED
 
 
