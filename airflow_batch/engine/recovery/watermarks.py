@@ -74,7 +74,7 @@ def check_not_superseded(run: Run, stage: Stage) -> None:
 def _watermark_readers_behind(run: Run, stage: Stage) -> list[Stage]:
     """The stages that select by the watermark, and whose rows reach this one without a loop that has effects."""
     readers, wanted = [], stages_read_by(family_trees(stage))
-    for earlier in reversed(run.pipeline.stages.values()):
+    for earlier in reversed(list(run.pipeline.stages.values())):
         if earlier.id in wanted and not (earlier.loop_stages and earlier.has_effects):
             wanted |= stages_read_by(trees := family_trees(earlier))
             readers += [earlier] if reads_watermark(trees) else []
