@@ -12,7 +12,7 @@ def get_provider_info() -> dict[str, Any]:
             "description": option.metadata["description"],
             "type": "integer" if option.type is int else "string",
             "default": str(option.default),
-            "version_added": "0.1.0",
+            "version_added": option.metadata["since"],
             "example": None,
         }
         for option in fields(Settings)

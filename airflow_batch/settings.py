@@ -13,8 +13,8 @@ SECTION = "batch"
 MB = 1024 * 1024
 
 
-def _option(default: object, description: str) -> Any:
-    return field(default=default, metadata={"description": description})
+def _option(default: object, description: str, since: str = "0.1.0") -> Any:
+    return field(default=default, metadata={"description": description, "since": since})
 
 
 @dataclass(frozen=True)
@@ -39,10 +39,14 @@ class Settings:
         256, "The largest list, in MB of JSON, that a function such as sort_by or index_by may hold in memory."
     )
     spill_memory_mb: int = _option(
-        256, "The memory, in MB, in which a stage such as sort or join works. A larger list spills to the disk."
+        256,
+        "The memory, in MB, in which a stage such as sort or join works. A larger list spills to the disk.",
+        "0.2.0",
     )
     spill_folder: str = _option(
-        "", "The folder on each worker's own disk to which such a stage spills. Empty: the system's temporary folder."
+        "",
+        "The folder on each worker's own disk to which such a stage spills. Empty: the system's temporary folder.",
+        "0.2.0",
     )
     max_record_mb: int = _option(32, "The largest single record in a file, or HTTP response, in MB.")
 
