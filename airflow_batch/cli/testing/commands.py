@@ -59,12 +59,12 @@ def run_tests(
 
     report = Report(_console())
     for file in find_tests(paths):
-        for verdict in run_file(file, keyword):
-            report.add(verdict)
+        for result in run_file(file, keyword):
+            report.add(result)
     report.close()
     if junit:
         report.write_junit(junit)
-    states = {verdict.state for verdict in report.verdicts}
+    states = {result.state for result in report.results}
     raise typer.Exit(1 if "failed" in states else 0 if states == {"passed"} else 2)
 
 

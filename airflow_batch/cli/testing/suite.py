@@ -29,7 +29,7 @@ _NOT_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 
 
 @dataclass(frozen=True)
-class Verdict:
+class CaseResult:
     file: Path
     name: str
     state: Literal["passed", "failed", "error"]
@@ -55,16 +55,16 @@ def find_tests(paths: list[Path]) -> list[Path]:
     return list({file.resolve(): file for file in files if file}.values())
 
 
-def run_file(file: Path, keyword: str) -> Iterator[Verdict]:
+def run_file(file: Path, keyword: str) -> Iterator[CaseResult]:
     stem = stem_of(file, TEST_SUFFIXES)
     # A file that is only included has no `.pipeline` in its name, and can have tests all the same.
     if (path := file_beside(file, (*SUFFIXES, ".json", ".yaml", ".yml"))) in (None, file) or path is None:
-        yield Verdict(file, "", "error", f"There is no {stem}.pipeline.json, or YAML of that name, beside {file}.")
+        yield CaseResult(file, "", "error", f"There is no {stem}.pipeline.json, or YAML of that name, beside {file}.")
         return
     try:
         cases = load_cases(file, pipeline := load_pipeline(path))
     except InvalidPipelineError as error:
-        yield Verdict(file, "", "error", str(error))
+        yield CaseResult(file, "", "error", str(error))
         return
     for case in cases:
         if keyword.lower() in case.name.lower():
@@ -72,7 +72,7 @@ def run_file(file: Path, keyword: str) -> Iterator[Verdict]:
             with _captured() as log:
                 message = masked("\n".join(faults_of(case, pipeline)))
             state: Literal["passed", "failed"] = "failed" if message else "passed"
-            yield Verdict(file, case.name, state, message, masked(log.getvalue()), time.monotonic() - started)
+            yield CaseResult(file, case.name, state, message, masked(log.getvalue()), time.monotonic() - started)
 
 
 @contextmanager
@@ -93,21 +93,21 @@ def _captured() -> Iterator[io.StringIO]:
 class Report:
     def __init__(self, console: Console) -> None:
         self._console, self._started = console, time.monotonic()
-        self.verdicts: list[Verdict] = []
+        self.results: list[CaseResult] = []
 
-    def add(self, verdict: Verdict) -> None:
-        self.verdicts.append(verdict)
-        self._console.print(Text.assemble(f"{_title(verdict)} ", (verdict.state.upper(), _STYLES[verdict.state])))
+    def add(self, result: CaseResult) -> None:
+        self.results.append(result)
+        self._console.print(Text.assemble(f"{_title(result)} ", (result.state.upper(), _STYLES[result.state])))
 
     def close(self) -> None:
         console = self._console
-        for verdict in (each for each in self.verdicts if each.state != "passed"):
+        for result in (each for each in self.results if each.state != "passed"):
             console.print()
-            console.print(Text(f"___ {_title(verdict)} ___", "bold red"))
-            console.print(Text("\n".join(f"E   {line}" for line in verdict.message.splitlines()), "red"))
-            if lines := verdict.log.splitlines()[-_LONGEST_LOG:]:
+            console.print(Text(f"___ {_title(result)} ___", "bold red"))
+            console.print(Text("\n".join(f"E   {line}" for line in result.message.splitlines()), "red"))
+            if lines := result.log.splitlines()[-_LONGEST_LOG:]:
                 console.print(Text("\n".join(["--- Captured log ---", *lines]), "dim"))
-        counts = Counter(each.state for each in self.verdicts)
+        counts = Counter(each.state for each in self.results)
         words = {"failed": "failed", "passed": "passed", "error": plural("error", counts["error"])}
         summary = ", ".join(f"{count} {word}" for state, word in words.items() if (count := counts[state]))  # type: ignore[index]
         style = "bold green" if counts.keys() == {"passed"} else "bold red"
@@ -115,14 +115,14 @@ class Report:
 
     def write_junit(self, path: Path) -> None:
         root = ElementTree.Element("testsuites")
-        for file, group in groupby(self.verdicts, lambda verdict: verdict.file):
-            verdicts = list(group)
-            counts = Counter(each.state for each in verdicts)
-            totals = {"tests": len(verdicts), "failures": counts["failed"], "errors": counts["error"], "skipped": 0}
+        for file, group in groupby(self.results, lambda result: result.file):
+            results = list(group)
+            counts = Counter(each.state for each in results)
+            totals = {"tests": len(results), "failures": counts["failed"], "errors": counts["error"], "skipped": 0}
             suite = _element(
-                root, "testsuite", name=file, time=f"{sum(each.seconds for each in verdicts):.3f}", **totals
+                root, "testsuite", name=file, time=f"{sum(each.seconds for each in results):.3f}", **totals
             )
-            for each in verdicts:
+            for each in results:
                 names = {"classname": stem_of(file, TEST_SUFFIXES), "name": each.name or file.name, "file": file}
                 case = _element(suite, "testcase", time=f"{each.seconds:.3f}", **names)
                 if each.state != "passed":
@@ -144,5 +144,5 @@ def _element(parent: ElementTree.Element, tag: str, text: str = "", /, **attribu
     return element
 
 
-def _title(verdict: Verdict) -> str:
-    return f"{verdict.file}::{verdict.name}" if verdict.name else str(verdict.file)
+def _title(result: CaseResult) -> str:
+    return f"{result.file}::{result.name}" if result.name else str(result.file)

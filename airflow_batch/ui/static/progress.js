@@ -10,9 +10,9 @@ const MOST_RANGES = 16;
 
 export function progress({ status, ranges_task }, path) {
   const done = sum(Object.values(status.counts));
-  const tally = h("div", { class: "tally" }, bar(status, done), legend(status, done, path));
+  const counts = h("div", { class: "counts" }, bar(status, done), legend(status, done, path));
   return [
-    h("div", { class: "progress" }, tally, pace(status)),
+    h("div", { class: "progress" }, counts, pace(status)),
     status.running.length > 0 && ranges(status.running, ranges_task),
   ];
 }
