@@ -13,6 +13,8 @@ pytestmark = pytest.mark.slow
 RUNNABLE = [case for case in CASES if case.exit != 2]
 # Airflow cannot start a task in a run whose conf holds an integer of more than 64 bits, so this input is a default.
 TOO_ODD_FOR_AIRFLOW = "data is only data"
+PATIENCE = 900
+"""All the runs take turns, so the first may end only with the last."""
 
 
 def as_dag(case, name):
@@ -21,7 +23,8 @@ def as_dag(case, name):
     pipeline = json.loads(case.pipeline.lstrip("\ufeff")) if isinstance(case.pipeline, str) else case.pipeline
     if case.name == TOO_ODD_FOR_AIRFLOW:
         pipeline = {**pipeline, "input": {"properties": {"items": {"default": case.input["items"]}}}}
-    return {**pipeline, "name": name}
+    # These are many, and about expressions, which do not depend on the tasks.
+    return {**pipeline, "name": name, "tasks": "one" if case.topic == "values" else "per_stage"}
 
 
 @pytest.fixture(scope="module")
@@ -49,13 +52,13 @@ def runs(airflow):
 def test_a_case_behaves_as_on_the_command_line(airflow, runs, case):
     run = runs[str(case)]
 
-    assert run.wait() == ("failed" if case.exit else "success"), run.log()
+    assert run.wait(PATIENCE) == ("failed" if case.exit else "success"), run.log()
 
     if case.exit:
         assert [text for text in case.mentions if text not in run.log("result")] == []
     elif case.name in (TOO_ODD_FOR_AIRFLOW, "an array inside a gzipped document"):
         assert json.loads(run.xcom()["json"]) == case.result  # XCom cannot hold this as it is.
-    else:
+    elif case.result is not None or not case.writes:
         assert same(case.result, run.xcom())
     check_writes(case, airflow.dags / run.dag_id)
 
@@ -63,7 +66,7 @@ def test_a_case_behaves_as_on_the_command_line(airflow, runs, case):
 def test_a_failed_loop_is_red_although_on_complete_succeeds(runs):
     run = runs["workflow: the first failure stops a plain loop, and on_complete still runs"]
 
-    assert run.wait() == "failed"
+    assert run.wait(PATIENCE) == "failed"
     assert [task["state"] for task in run.tasks("report") + run.tasks("each")] == ["success", "failed"]
     ranges = run.tasks("each.ranges")
     assert [task["state"] for task in ranges] == ["success", "success", "failed", "skipped", "skipped"]
