@@ -13,7 +13,7 @@ run: .venv/.run  ## Start Airflow, run the tutorial, and serve until Ctrl-C
 	@PORT=$(PORT) exec $(BIN)/python -m dev.demo
 
 test: .venv/.dev  ## The tests, with a running Airflow among them
-	$(BIN)/pytest -q -m "not slow"
+	$(BIN)/pytest -q -m "not slow" --numprocesses 2 --dist loadfile
 
 test-slow: .venv/.dev  ## Crashes, Celery, the browser and installation
 	$(BIN)/pytest -q -m slow --numprocesses 2 --dist loadfile

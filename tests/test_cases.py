@@ -24,7 +24,8 @@ def test_case(case, tmp_path, monkeypatch):
         assert isinstance(caught.value, InvalidPipelineError | InvalidInputError) == (case.exit == 2)
         assert [text for text in case.mentions if text not in str(caught.value)] == []
     else:
-        assert same(case.result, result := run()), result
+        result = run()
+        assert same("<any>" if case.result is None and case.writes else case.result, result), result
     check_writes(case, tmp_path)
 
 

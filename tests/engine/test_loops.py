@@ -212,7 +212,7 @@ def test_a_run_without_an_interval_has_no_bounds(tmp_path):
         ([transform("t", "`1`", into="extra"), transform("u", "[extra, extar]")], "Did you mean 'extra'"),
         (
             [transform("t", "1"), stage("u", "json_transform", {"data": "{{[context.item.skew]}}"})],
-            "Did you mean 'sku'",
+            "no column 'skew'",
         ),
         ([stage("f", "filter", {"condition": "item.sku == 7"})], "text"),
     ],

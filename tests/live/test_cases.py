@@ -23,8 +23,8 @@ def as_dag(case, name):
     pipeline = json.loads(case.pipeline.lstrip("\ufeff")) if isinstance(case.pipeline, str) else case.pipeline
     if case.name == TOO_ODD_FOR_AIRFLOW:
         pipeline = {**pipeline, "input": {"properties": {"items": {"default": case.input["items"]}}}}
-    # These are many, and about expressions, which do not depend on the tasks.
-    return {**pipeline, "name": name, "tasks": "one" if case.topic == "values" else "per_stage"}
+    # These are many, and about values and formats, which do not depend on the tasks.
+    return {**pipeline, "name": name, "tasks": "one" if case.topic in ("values", "sources") else "per_stage"}
 
 
 @pytest.fixture(scope="module")

@@ -31,9 +31,17 @@ export function opener(name, className, ...content) {
   return h("button", props, icon("chevron"), content);
 }
 
+/** Airflow 3.2 does not let the tab's frame download, so there the page around it follows the link. */
+function downloadInAirflow(event) {
+  const sandbox = window.frameElement?.sandbox;
+  if (!sandbox?.length || sandbox.contains("allow-downloads")) return;
+  event.preventDefault();
+  Object.assign(parent.document.createElement("a"), { href: event.currentTarget.href, download: "" }).click();
+}
+
 export function downloads(path, formats, query = "") {
   const link = (format) => {
-    const props = { class: "quiet", href: `${path}.${format}${query}`, download: "" };
+    const props = { class: "quiet", href: `${path}.${format}${query}`, download: "", onclick: downloadInAirflow };
     return h("a", { ...props, "aria-label": `Download ${FORMATS[format]}` }, icon("download"), FORMATS[format]);
   };
   return h("span", { class: "downloads" }, formats.map(link));
