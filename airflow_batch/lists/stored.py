@@ -17,6 +17,7 @@ from airflow_batch.values import FLOAT_DECODER, LazyList, decode_lines
 BLOCK_BYTES = 32 * 1024
 """Small enough for a decoded block to stay in the CPU's cache while every stage passes over it."""
 
+_WIDE_BYTES = 1024
 _Block = TypeVar("_Block", bound=Sequence[Any])
 
 
@@ -81,7 +82,9 @@ class StoredList(LazyList):
         for segment in self.segments:
             if start < segment.count and start < stop:
                 position = 0
-                for lines in self._read(segment, BLOCK_BYTES):
+                # Of wide records, so few would make a block that its own costs showed.
+                size = 4 * BLOCK_BYTES if segment.size > _WIDE_BYTES * segment.count else BLOCK_BYTES
+                for lines in self._read(segment, size):
                     if position < start and position + (count := lines.count(b"\n")) <= start:
                         position += count
                         continue
