@@ -50,8 +50,14 @@ RARE_STAGES = [
 ]
 QUESTIONS = [
     *("length(@)", "sum([*].a)", "max([*].n)", "[*].b", "[?a == `1`]", "[?is_big]", "length([?b])", "avg([?b].a)"),
-    *("[*].{a: a, n: n}", "[?a] | [?b]", "sum(@)", "[]", "[*].keys(@)"),
+    "[*].{a: a, n: n}",
 ]
+RARE_QUESTIONS = ["[?a] | [?b]", "sum(@)", "[]", "[*].keys(@)"]
+
+
+def pick(chance, usual, rare):
+    """The rare ones mostly need whole records, so that the loop takes the plain path."""
+    return chance.choice(rare if chance.random() < 0.08 else usual)
 
 
 def line(chance, oddness):
@@ -71,18 +77,20 @@ def case(chance):
         oddness = chance.choice([0, 0.03, 0.15])
         name, rows = "in.jsonl", [line(chance, oddness) for _ in range(40)]
     columns = {"columns": {"a": "integer", "b": "integer", "c": "string"}} if name == "in.csv" else {}
-    makers = [chance.choice(RARE_STAGES if chance.random() < 0.15 else STAGES) for _ in range(chance.randint(1, 3))]
+    makers = dict.fromkeys(pick(chance, STAGES, RARE_STAGES) for _ in range(chance.randint(1, 3)))
     body = [make(f"s{number}") for number, make in enumerate(makers)]
     is_parallel = all(each["component"] != "variable_set" for each in body)
     settings = {"parallel": True, "items_per_task": chance.choice([13, 40])} if is_parallel else {}
-    settings |= {"break_on_error": chance.random() < 0.15, "variables": {"last": 0}}
+    stops = chance.random() < 0.15 and not any("accept" in each for each in body)
+    settings |= {"break_on_error": stops, "variables": {"last": 0}}
+    questions = [pick(chance, QUESTIONS, RARE_QUESTIONS) for _ in range(2)]
     stages = [
         stage("read", "read_file", {"path": name, **columns}),
         *loop(*body, items="{{stages.read.output}}", **settings),
         stage("kept", "filter", {"items": "{{stages.each.output}}", "condition": "item.b != 3"}),
         *(
-            stage(id, "json_transform", {"data": f"{{{{stages.{of}.output}}}}", "expression": chance.choice(QUESTIONS)})
-            for id, of in (("asked", "each"), ("asked_again", "kept"))
+            stage(id, "json_transform", {"data": f"{{{{stages.{of}.output}}}}", "expression": question})
+            for id, of, question in zip(("asked", "asked_again"), ("each", "kept"), questions, strict=True)
         ),
     ]
     return {"stages": stages}, {name: "\n".join(rows) + "\n"}
