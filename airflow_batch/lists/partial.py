@@ -45,8 +45,9 @@ class PartialCodec:
         self._unset_read(structs)
         added, short_numbers = encode_block(structs)
         # Each line's opening brace becomes a comma. To replace a single byte is much the faster way.
-        is_flat = added.count(b"{") == len(structs)
-        tails = added.replace(b"{", b",") if is_flat else b"," + added[1:].replace(b"\n{", b"\n,")
+        tails = added.replace(b"{", b",", len(structs))
+        if b"{" in tails:  # Some value has a brace too.
+            tails = b"," + added[1:].replace(b"\n{", b"\n,")
         parts = heads * 2
         parts[::2], parts[1::2] = heads, split_lines(tails)
         return b"".join(parts), short_numbers
