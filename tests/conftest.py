@@ -1,6 +1,9 @@
+import logging
 import os
 import shutil
 import tempfile
+
+import pytest
 
 # Before anything imports Airflow: no test may read the developer's own Airflow, or write to it.
 for _name in [name for name in os.environ if name.startswith("AIRFLOW")]:
@@ -9,6 +12,19 @@ HOME = os.environ["AIRFLOW_HOME"] = tempfile.mkdtemp(prefix="airflow-batch-tests
 os.environ["AIRFLOW__CORE__LOAD_EXAMPLES"] = "false"
 
 pytest_plugins = ["tests.support.s3", "tests.support.sftp"]
+
+
+@pytest.fixture(autouse=True)
+def no_earlier_secrets():
+    """A process keeps the secrets that it has met, and one test's must not reach the next."""
+    factory = logging.getLogRecordFactory()
+    yield
+    from airflow_batch.engine import secret_inputs
+    from airflow_batch.services import masking
+
+    masking._concealed = masking._Concealed()
+    secret_inputs._offered.clear()
+    logging.setLogRecordFactory(factory)
 
 
 def pytest_unconfigure():

@@ -17,12 +17,12 @@ from airflow_batch.expressions.errors import (
 )
 from airflow_batch.expressions.functions import FUNCTIONS
 from airflow_batch.expressions.functions.patterns import with_time_limit
+from airflow_batch.expressions.mistakes import require_key
 from airflow_batch.expressions.operators import is_true
 from airflow_batch.expressions.parsing import has_template, parse_condition, parse_expression, parse_template
 from airflow_batch.expressions.program import Program, compile_expression, evaluate, search
 from airflow_batch.expressions.pushdown import fold_pushdowns, list_pushdown
 from airflow_batch.expressions.references import references
-from airflow_batch.expressions.slips import require_key
 from airflow_batch.expressions.source import Formula
 from airflow_batch.expressions.tables import check_columns, list_columns, row, row_columns
 from airflow_batch.expressions.tree import Tree, apply, is_constant, literal, quote, struct, variable, variables_in

@@ -7,8 +7,8 @@ from airflow_batch.expressions.errors import ExpressionError
 from airflow_batch.expressions.folds import FOLDS
 from airflow_batch.expressions.functions import FUNCTIONS
 from airflow_batch.expressions.inference import stored_source, type_of
+from airflow_batch.expressions.mistakes import is_bare_item
 from airflow_batch.expressions.operators import is_true
-from airflow_batch.expressions.slips import is_bare_item
 from airflow_batch.expressions.syntax import MAX_DEPTH
 from airflow_batch.expressions.tree import SCOPE, Symbol, Tree, literal, local
 
@@ -93,7 +93,7 @@ class _Simplifier:
 
     def _member(self, access: Tree, owner: Tree) -> Tree | None:
         step = access.value[0] if access.kind == "required" else access.value
-        # These may be slips, which `slips.guarded` must still be able to see.
+        # These may be mistakes, which `mistakes.guarded` must still be able to see.
         is_suspect = is_bare_item(access) or access.spelling == "quoted"
         missing = None if access.kind == "required" or is_suspect else _NULL
         if owner.kind == "literal":

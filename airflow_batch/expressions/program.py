@@ -9,10 +9,10 @@ from airflow_batch.columns import Columns
 from airflow_batch.expressions.binding import bind, simplify
 from airflow_batch.expressions.compiler import Compiler, compile_tree
 from airflow_batch.expressions.hoisting import hoist, run
+from airflow_batch.expressions.mistakes import guarded
 from airflow_batch.expressions.parsing import parse_expression
 from airflow_batch.expressions.pushdown import use_pushdowns
 from airflow_batch.expressions.shapes import with_columns
-from airflow_batch.expressions.slips import guarded
 from airflow_batch.expressions.tables import checked, row
 from airflow_batch.expressions.tree import Tree, apply, literal, struct, variable
 
@@ -72,7 +72,7 @@ def prepared(tree: Tree) -> Tree:
 
 
 def with_checks(bound_tree: Tree) -> Tree:
-    """The tree with its checks of columns and slips."""
+    """The tree with its checks of columns and mistakes."""
     return guarded(checked(simplify(bound_tree))[0])
 
 

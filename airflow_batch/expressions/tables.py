@@ -181,7 +181,7 @@ def _mismatch(cell: Cell, other: Any) -> InvalidTypeError:
 
 
 def _contains(tree: Tree, cell: Shape) -> Tree:
-    """`contains([1, 2], id)` is the same slip as `id == 1`."""
+    """`contains([1, 2], id)` is the same mistake as `id == 1`."""
     subject, sought = tree.children
     listed = subject.children[1] if subject.kind == "guard" else subject
     values = listed.value if listed.kind == "literal" and type(listed.value) is list else []

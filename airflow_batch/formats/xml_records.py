@@ -73,7 +73,7 @@ def _start(file: File, blocks: Iterator[bytes], options: ReadOptions) -> tuple[l
     """The blocks up to the root element, and that element. A document that declares entities gets no further."""
     parser, head, size = _parser(options), list[bytes](), 0
     for block in blocks:
-        # A line break before the declaration is a common slip, which the parser would not forgive.
+        # A line break before the declaration is a common mistake, which the parser would not forgive.
         if not (block := block if head else block.lstrip(b" \t\r\n")):
             continue
         head.append(block)

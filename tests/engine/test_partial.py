@@ -41,7 +41,7 @@ RARE_STAGES = [
     lambda id: transform(id, "merge(@, {a: b})"),
     lambda id: transform(id, "merge(@, {b: b, size: length(@)})"),
     lambda id: transform(id, 'merge(@, {"q\\"": a})'),
-    lambda id: transform(id, "merge(@, {slip: item.a})"),
+    lambda id: transform(id, "merge(@, {mistake: item.a})"),
     lambda id: transform(id, 'merge(@, {typo: nope, same: a == "b"})'),
     lambda id: transform(id, "merge(@, {before: {{not_null(context.item.n, 'none')}} })"),
     lambda id: transform(id, "merge(@, {earlier: {{stages.s0.output}} })" if id != "s0" else "@"),

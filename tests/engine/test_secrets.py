@@ -11,7 +11,6 @@ from airflow_batch.engine import secret_inputs, variables
 from airflow_batch.errors import BatchError
 from airflow_batch.pipeline import InvalidInputError, InvalidPipelineError
 from airflow_batch.pipeline.secret_places import secret_places
-from airflow_batch.services import masking
 from tests.support.running import CommandLine, lay_out, loop, python, redrive, run, stage, stored_run
 
 SECRET = 'hunter2-"é"-' + "0123456789abcdef" * 10
@@ -19,14 +18,9 @@ DECLARED = {"properties": {"token": {"type": "string", "writeOnly": True}, "regi
 
 
 @pytest.fixture(autouse=True)
-def fresh_process(tmp_path, monkeypatch):
+def no_key(tmp_path, monkeypatch):
     monkeypatch.setenv("AIRFLOW_HOME", str(tmp_path / "home"))
     monkeypatch.setenv("AIRFLOW__CORE__FERNET_KEY", "")
-    monkeypatch.setattr(masking, "_concealed", masking._Concealed())
-    monkeypatch.setattr(secret_inputs, "_offered", {})
-    factory = logging.getLogRecordFactory()
-    yield
-    logging.setLogRecordFactory(factory)
 
 
 def stored_text(folder):

@@ -8,7 +8,7 @@ from airflow_batch.components.base import Component, Compute, Expression, Items,
 from airflow_batch.components.whole_lists import list_of
 from airflow_batch.expressions import MissingPathError, check_columns, references, require_key
 from airflow_batch.expressions.aggregation import Aggregation, TooManyGroupsError, parse_metric
-from airflow_batch.expressions.slips import is_bare_item
+from airflow_batch.expressions.mistakes import is_bare_item
 from airflow_batch.expressions.tree import ROOT, Tree, as_array, invoke, unquote
 from airflow_batch.services.spilling import grouping
 from airflow_batch.services.spilling.items import columns_of

@@ -1,4 +1,4 @@
-"""Checks for slips that JMESPath would answer with null, and so with a wrong result.
+"""Checks for mistakes that JMESPath would answer with null, and so with a wrong result.
 
 Data without known columns may lack any field, so each check raises only where the data shows what was meant.
 """
@@ -21,7 +21,7 @@ _KEYED_FUNCTIONS = ("unique_by", "group_by", "index_by")
 
 
 def guarded(tree: Tree) -> Tree:
-    """A bound tree, with a check in each place where it may hold a slip."""
+    """A bound tree, with a check in each place where it may hold a mistake."""
     if not tree.children:
         return tree
     tree = tree.over([guarded(child) for child in tree.children])

@@ -1,4 +1,4 @@
-"""Slips that JMESPath would answer with null, and what is known of a table's columns."""
+"""Likely mistakes that JMESPath would answer with null, and what is known of a table's columns."""
 
 import pytest
 
