@@ -164,7 +164,7 @@ def test_a_missing_variable_fails_the_run_before_any_stage(tmp_path):
 
 
 @pytest.mark.parametrize("data", ["{{ var }}", "{{ var.limits.most }}", "var.region"])
-def test_slips_with_variables_are_refused(tmp_path, data):
+def test_mistakes_with_variables_are_refused(tmp_path, data):
     with pytest.raises(InvalidPipelineError, match=r"config\.data"):
         lay_out(reading(data), tmp_path)
 

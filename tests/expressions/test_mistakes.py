@@ -78,7 +78,7 @@ def test_a_field_that_is_no_column(text):
         ("rows[?contains(['1', 2], id)].n", [5]),
     ],
 )
-def test_what_is_no_slip_in_a_table(text, expected):
+def test_what_is_no_mistake_in_a_table(text, expected):
     assert plain(text, {"rows": table()}) == expected
 
 
@@ -113,7 +113,7 @@ def test_other_lists_have_none(text):
     assert search(text, table()).columns is None
 
 
-def test_pushdowns_are_used_on_a_table_and_hide_no_slip():
+def test_pushdowns_are_used_on_a_table_and_hide_no_mistake():
     def written(text):
         def over(items):
             return bind(apply(parse_expression(text), literal(items)), struct({}))
@@ -150,7 +150,7 @@ ORDERS = [{"type": "order", "price": 2, "tags": ["new"]}, {"type": "refund", "pr
         ("index_by(@, &a.ID)", [{"a": {"id": 1}}], "no item has the key a.ID. Did you mean 'id'"),
     ],
 )
-def test_slips_in_any_data(text, data, message):
+def test_mistakes_in_any_data(text, data, message):
     for function in (lambda root: search(text, root), compile_expression(text)):
         with pytest.raises(MissingPathError, match=message):
             function(data)
@@ -168,7 +168,7 @@ def test_slips_in_any_data(text, data, message):
         ("keys(group_by(@, &[a, b]))", [{"a": 1, "b": "x"}, {"a": 1.0, "b": "x"}, {"a": "1"}], ['[1,"x"]', "[1,null]"]),
     ],
 )
-def test_what_is_no_slip_in_any_data(text, data, expected):
+def test_what_is_no_mistake_in_any_data(text, data, expected):
     assert search(text, data) == compile_expression(text)(data) == expected
 
 
