@@ -3,7 +3,7 @@ import json
 import pytest
 from typer.testing import CliRunner
 
-from airflow_batch.cli import app
+from airflow_batch.cli.commands import application
 from airflow_batch.errors import BatchError
 from tests.support.running import RUN_ID, CommandLine, loop, python, run, stage
 
@@ -25,7 +25,7 @@ def folder(tmp_path_factory):
 
 def show(folder, *options):
     where = [str(folder / "test.pipeline.json"), "--run-id", RUN_ID, "--work-dir", str(folder / "work")]
-    return CliRunner().invoke(app, ["show", *where, *options], catch_exceptions=False).stdout
+    return CliRunner().invoke(application(), ["show", *where, *options], catch_exceptions=False).stdout
 
 
 def found(folder, *options):

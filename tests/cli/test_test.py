@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 import pytest
 from typer.testing import CliRunner
 
-from airflow_batch.cli import app
+from airflow_batch.cli.commands import application
 from airflow_batch.cli.testing.differences import differences
 from airflow_batch.pipeline import find_pipelines
 from tests.support.running import CommandLine, lay_out, loop, python, stage, transform
@@ -21,7 +21,7 @@ def tested(tmp_path):
     def tested(stages, *tests, files=None, status=0, options=(), **keys):
         document = {"tests": [{"name": f"case {number}", **test} for number, test in enumerate(tests)]}
         lay_out({"stages": stages, **keys}, tmp_path, {"test.test.json": json.dumps(document), **(files or {})})
-        done = CliRunner().invoke(app, ["test", str(tmp_path), *options])
+        done = CliRunner().invoke(application(), ["test", str(tmp_path), *options])
         assert done.exit_code == status, (done.output, done.exception)
         return done.stdout.replace(f"{tmp_path}/", "")
 
@@ -31,7 +31,7 @@ def tested(tmp_path):
 def test_the_examples_that_need_connections_have_tests_that_pass():
     needy = [path for path in find_pipelines(DAGS) if "needs-connections" in path.read_text()]
 
-    done = CliRunner().invoke(app, ["test", *map(str, needy)])
+    done = CliRunner().invoke(application(), ["test", *map(str, needy)])
 
     assert (done.exit_code, done.stdout.count("PASSED") >= len(needy) >= 3) == (0, True), done.output
 

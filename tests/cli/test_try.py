@@ -4,7 +4,7 @@ import sqlite3
 import pytest
 from typer.testing import CliRunner
 
-from airflow_batch.cli import app
+from airflow_batch.cli.commands import application
 from airflow_batch.cli.times import schedule_at
 from airflow_batch.components.registry import component_names
 from tests.support.http_server import HttpServer
@@ -22,7 +22,7 @@ def tried(tmp_path, monkeypatch):
 
     def tried(stages, *options, files=None, status=0, **keys):
         path = lay_out({"stages": stages, **keys}, tmp_path, {"rows.csv": ROWS, **(files or {})}).path
-        done = CliRunner().invoke(app, ["try", str(path), "--work-dir", str(tmp_path / "work"), *options])
+        done = CliRunner().invoke(application(), ["try", str(path), "--work-dir", str(tmp_path / "work"), *options])
         assert done.exit_code == status, (done.output, done.exception)
         return [" ".join(line.split()) for line in done.stdout.splitlines()]
 

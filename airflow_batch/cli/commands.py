@@ -1,0 +1,49 @@
+"""Where each command is defined, and how the command line ends."""
+
+import sys
+from importlib import import_module
+
+import typer
+
+from airflow_batch.errors import BatchError, Interrupted, StoreError
+from airflow_batch.pipeline import InvalidInputError, InvalidPipelineError
+from airflow_batch.services.masking import masked
+
+_COMMANDS = {
+    "run": ("running", "run"),
+    "try": ("testing.commands", "try_pipeline"),
+    "test": ("testing.commands", "run_tests"),
+    "redrive": ("running", "redrive"),
+    "show": ("show", "show"),
+    "validate": ("authoring", "validate"),
+    "eval": ("authoring", "evaluate"),
+    "init": ("authoring", "init"),
+    "schema": ("authoring", "schema"),
+    "components": ("authoring", "components"),
+    "watermark": ("upkeep", "watermark"),
+    "forget": ("upkeep", "forget"),
+    "clean": ("upkeep", "clean"),
+}
+
+
+def application(wanted: str = "") -> typer.Typer:
+    """With the `wanted` command alone, which spares importing the others; or with all, if there is no such command."""
+    app = typer.Typer(
+        help="Per-record batch processing for Apache Airflow, from a JSON or YAML file.",
+        callback=lambda: None,  # Without one, typer would not expect the name of its only command.
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+    )
+    for name in [wanted] if wanted in _COMMANDS else _COMMANDS:
+        module, function = _COMMANDS[name]
+        app.command(name)(getattr(import_module(f"airflow_batch.cli.{module}"), function))
+    return app
+
+
+def run(app: typer.Typer) -> None:
+    try:
+        app()
+    except (BatchError, StoreError, Interrupted, MemoryError) as error:
+        print(masked(str(error)) or f"Stopped: {type(error).__name__}.", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InvalidPipelineError | InvalidInputError) else 1)
