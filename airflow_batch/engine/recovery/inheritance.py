@@ -49,7 +49,7 @@ def has_been_overtaken(run: Run, plan: LoopPlan) -> bool:
     if plan.ledger is None:
         return False
     head = read_head(run.store, plan.ledger)
-    return head.last_run != run.manifest.nonce if head else uses_memory(plan)
+    return head.last_plan != plan.folder if head else uses_memory(plan)
 
 
 def _from_earlier_work(run: Run, stage: Stage, config: ForEach, plan: LoopPlan, earlier: list[Earlier]) -> None:

@@ -56,8 +56,8 @@ class Head(Struct, omit_defaults=True):
     layers: list[Layer] = []
     open_plans: dict[str, int] = {}
     """The folders of the plans whose journals may hold more than the layers do, each with its run's sequence."""
-    last_run: str | None = None
-    """The nonce of the run that last used the ledger."""
+    last_plan: str | None = None
+    """The folder of the plan that last used the ledger. Any other plan may lack what has been done since."""
     latest_sequence: int = 0
     # These are a memory's.
     stage: str | None = None
@@ -108,7 +108,7 @@ class Ledger:
         """Lists a plan as open. This must come before its first record runs."""
         head, sequence = self.head, sequence_of(run)
         head.open_plans[plan.folder] = sequence
-        head.last_run, head.latest_sequence = run.manifest.nonce, max(head.latest_sequence, sequence)
+        head.last_plan, head.latest_sequence = plan.folder, max(head.latest_sequence, sequence)
         if head.watermark and run.folder not in head.runs:
             head.runs.append(run.folder)
         self.save()
@@ -146,7 +146,7 @@ class Ledger:
         self.absorb()
         if self.head.layers:
             self._merge(0, changes, keep)
-        self.head.last_run = None
+        self.head.last_plan = None
         self.save()
 
     def save(self) -> None:
