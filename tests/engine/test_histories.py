@@ -28,7 +28,9 @@ from tests.engine.rig import Killed, Tasks, WatchedStore
 from tests.support.running import lay_out, loop, plain, python, stage, transform
 
 QUICK, ALL = 3, 25
-SEEDS = [seed if seed < QUICK else pytest.param(seed, marks=pytest.mark.slow) for seed in range(ALL)]
+HARD = (34, 51, 67, 101)
+"""Seeds whose histories are rare, such as an old run that moves the watermark partway."""
+SEEDS = [seed if seed < QUICK else pytest.param(seed, marks=pytest.mark.slow) for seed in (*range(ALL), *HARD)]
 REPEATS = {"retry": {"attempts": 2, "delay": 0, "on": ["ConnectionError"]}}
 
 
@@ -261,7 +263,10 @@ def test_runs_that_share_a_memory(seed, tmp_path):
 
     def send(row, change):
         world.call(name := f"{'remove' if change == 'removed' else 'put'} {row['id']} {row['version']}")
-        assert row["version"] >= sent.get(row["id"], (0,))[0], world.history
+        latest = sent.get(row["id"], (0,))[0]
+        # A removal has the item as the memory last saw it, which is not one whose commit a kill has prevented.
+        is_unknown = change == "removed" and world.in_doubt[f"put {row['id']} {latest}"]
+        assert row["version"] >= latest or is_unknown, world.history
         sent[row["id"]] = (row["version"], change == "removed")
         return name
 

@@ -189,3 +189,18 @@ def test_an_old_run_may_not_load_its_rows_over_those_of_a_later_one(tmp_path):
 def test_a_next_that_is_null_despite_rows_is_pointed_out(items, warns, tmp_path, caplog):
     run(sync(Service(), {"next": "{{max(stages.new.output[*].updated)}}"}), tmp_path, {"items": items})
     assert ("misspelt" in caplog.text) == warns
+
+
+@pytest.mark.parametrize("redrives_both", [False, True])
+def test_what_a_later_run_did_holds_when_an_older_one_moves_it_partway(redrives_both, tmp_path):
+    pipeline = sync(service := Service(2))
+    run(pipeline, tmp_path, {"items": [1, 2]}, run_id="monday")
+    run(pipeline, tmp_path, {"items": [1, 2, 3, 4]}, run_id="tuesday")
+    service.mend()
+    redrive(pipeline, tmp_path, run_id="monday")
+    assert watermark(tmp_path) == 2
+    if redrives_both:
+        redrive(pipeline, tmp_path, run_id="tuesday")
+        assert watermark(tmp_path) == 4
+    result = run(pipeline, tmp_path, {"items": [1, 2, 3, 4, 5]}, run_id="wednesday")
+    assert (result, service.calls) == ([5] if redrives_both else [3, 4, 5], [2, 5])

@@ -70,7 +70,7 @@ class Head(Struct, omit_defaults=True):
     lifetime: float | None = None
     # These are for a watermark that is held back.
     watermark: tuple[str, str] | None = None
-    """Its key in the store, and its revision."""
+    """Its key in the store, and its `series`."""
     runs: list[str] = []
     """The folders of the runs that have used the ledger, and have not been cleaned."""
     is_closed: bool = False

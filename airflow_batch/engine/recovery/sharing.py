@@ -9,7 +9,7 @@ from airflow_batch.engine.loop.keys import content_digest
 from airflow_batch.engine.recovery.ledger import Head, Ledger, open_ledger, read_head, sequence_of
 from airflow_batch.engine.recovery.scopes import check_same_inputs, inherits_unscoped, owner_of
 from airflow_batch.engine.recovery.tables import key_digest
-from airflow_batch.engine.recovery.watermarks import holds_watermark_back, key_of, reads_watermark
+from airflow_batch.engine.recovery.watermarks import current_watermark, holds_watermark_back, key_of, reads_watermark
 from airflow_batch.engine.run import Run, body_trees, family_trees, inputs_read_by, stages_read_by
 from airflow_batch.engine.state.manifest import StoredRun
 from airflow_batch.engine.state.plans import LoopPlan, latest_plan, plans_of
@@ -101,7 +101,7 @@ def takeover_folder(run: Run, stage: Stage) -> str | None:
         return None
     inputs = {name: manifest.input_digests.get(name) for name in inputs_read_by(trees, manifest.input_digests)}
     edition = None if stage.has_effects else run.body_fingerprint(stage)
-    digest = content_digest([key_of(run), manifest.watermark.revision, stage.id, inputs, edition])
+    digest = content_digest([key_of(run), manifest.watermark.series, stage.id, inputs, edition])
     return f"takeovers/{key_part(manifest.pipeline)}/{digest}"
 
 
@@ -119,29 +119,48 @@ def open_takeover(run: Run, folder: str) -> Iterator[Ledger]:
     with open_ledger(run.store, folder) as ledger:
         if ledger.head.is_closed and run.folder not in ledger.head.runs:
             ledger.delete()
-        ledger.head.watermark = (key_of(run), run.manifest.watermark.revision)
+        ledger.head.watermark = (key_of(run), run.manifest.watermark.series)
         yield ledger
 
 
 def settle(run: Run) -> None:
     """The run has succeeded, so later runs skip what it remembers, and take over only what it holds back."""
-    for stage in (stage for stage in run.pipeline.stages.values() if stage.loop_stages):
-        if not (stage.remembers or run.pipeline.spec.watermark):
-            continue
-        if (plan := latest_plan(run.store, run.stage_folder(stage.id), LoopPlan)) is None or plan.ledger is None:
-            continue
-        with open_ledger(run.store, plan.ledger) as ledger:
+    for plan, folder in _plans_with_ledgers(run):
+        with open_ledger(run.store, folder) as ledger:
             head = ledger.head
             if head.key is not None:
                 head.open_plans.pop(plan.folder, None)
                 head.open_plans[plan.folder] = sequence_of(run)  # It goes last, over the run's earlier plans.
                 ledger.absorb(settled=plan.folder)
-            elif not (run.pipeline.spec.watermark and holds_watermark_back(run)):
+            elif not _is_still_needed(run, head):
                 head.is_closed = True
                 if head.runs in ([], [run.folder]):
                     ledger.delete()
                 else:
                     ledger.save()
+
+
+def was_overtaken(run: Run) -> bool:
+    """Whether a later run has worked on the rows behind this one's watermark."""
+    heads = (read_head(run.store, folder) for _, folder in _plans_with_ledgers(run))
+    return any(head and head.watermark and head.latest_sequence > sequence_of(run) for head in heads)
+
+
+def _plans_with_ledgers(run: Run) -> Iterator[tuple[LoopPlan, str]]:
+    for stage in run.pipeline.stages.values():
+        if stage.loop_stages and (stage.remembers or run.pipeline.spec.watermark):
+            plan = latest_plan(run.store, run.stage_folder(stage.id), LoopPlan)
+            if plan and plan.ledger:
+                yield plan, plan.ledger
+
+
+def _is_still_needed(run: Run, head: Head) -> bool:
+    """Whether the next run may select records that have succeeded, although this run has."""
+    if not (run.pipeline.spec.watermark and (pinned := run.manifest.watermark)):
+        return False
+    current = current_watermark(run)
+    has_moved_partway = current.series == pinned.series and current.revision != pinned.revision
+    return holds_watermark_back(run) or has_moved_partway or head.latest_sequence > sequence_of(run)
 
 
 def release(run: StoredRun, *, forgets: bool = False) -> None:
@@ -168,7 +187,7 @@ def _is_obsolete(store: Store, head: Head) -> bool:
     if head.is_closed or head.watermark is None:
         return True
     current = store.load(head.watermark[0], Watermark)
-    return (current.revision if current else "") != head.watermark[1]
+    return (current.series if current else "") != head.watermark[1]
 
 
 def forget(store: Store, pipeline: str, stage_id: str, keys: list[object] | None, scope: str | None = None) -> int:

@@ -1,7 +1,6 @@
 """Which watermark a run starts with, and whether it moves it."""
 
 import logging
-import time
 from collections.abc import Iterable
 
 from airflow_batch.engine.recovery.scopes import check_same_inputs, inherits_unscoped, owner_of
@@ -47,7 +46,7 @@ def pin_watermark(run: Run) -> None:
         stages = map(family_trees, run.pipeline.stages.values())
         trees = [tree for trees in stages if reads_watermark(trees) for tree in trees]
         check_same_inputs(run, watermark.owner, trees, "the watermark", "watermark.scope")
-    run.manifest.watermark = Watermark(watermark.value, watermark.revision)
+    run.manifest.watermark = Watermark(watermark.value, watermark.revision, continues=watermark.continues)
 
 
 def check_not_superseded(run: Run, stage: Stage) -> None:
@@ -63,7 +62,7 @@ def check_not_superseded(run: Run, stage: Stage) -> None:
     if current.moved_by in (None, manifest.run_id) or current.revision == manifest.watermark.revision:
         return
     for source in _watermark_readers_behind(run, stage):
-        if (outcome := run.outcome(source.id)) and outcome.ended < current.moved_at:
+        if (outcome := run.outcome(source.id)) and outcome.ended < current.read_at:
             raise BatchError(
                 f"Run {current.moved_by!r} has moved the watermark since {source.id!r} read these rows, so this stage "
                 "could write older data over newer. That run has done this one's work. To load the rows again all the "
@@ -88,11 +87,15 @@ def holds_watermark_back(run: Run) -> bool:
     return has_failures and not run.pipeline.spec.watermark.advance_on_failures
 
 
-def move_watermark(run: Run, value: object) -> str:
-    """Moves it to `value`, unless something speaks against that. Returns a sentence that says which."""
+def move_watermark(run: Run, value: object, *, was_overtaken: bool) -> str:
+    """Moves it to `value`, unless something speaks against that. Returns a sentence that says which.
+
+    The run `was_overtaken` if a later one has done records that may lie beyond `value`.
+    """
     pinned, current, value = run.manifest.watermark, current_watermark(run), decode(encode(value))
     assert pinned is not None
     is_own = current.moved_by == run.manifest.run_id
+    may_follow = (is_own or current.series == pinned.series) and _is_later(value, current.value)
     if value is None:
         reason = "its `next` is null"
         _warn_if_rows_were_read(run)
@@ -100,13 +103,20 @@ def move_watermark(run: Run, value: object) -> str:
         reason = "this is a backfill"
     elif holds_watermark_back(run):
         reason = "records have failed"
-    elif current.revision != pinned.revision and not (is_own and _is_later(value, current.value)):
+    elif current.revision != pinned.revision and not may_follow:
         reason = "this run has moved it already" if is_own else "it has been moved since this run started"
     else:
         owner = owner_of(run, run.manifest.watermark_scope)
-        save_watermark(run.store, key_of(run), Watermark(value, "", owner, run.manifest.run_id, time.time()))
+        continues = current.series if was_overtaken else None
+        moved = Watermark(value, "", owner, run.manifest.run_id, _time_of_reading(run), continues)
+        save_watermark(run.store, key_of(run), moved)
         return f"The watermark moves from {preview(current.value)} to {preview(value)}."
     return f"The watermark stays where it is, at {preview(current.value)}, as {reason}."
+
+
+def _time_of_reading(run: Run) -> float:
+    readers = (stage for stage in run.pipeline.stages.values() if reads_watermark(family_trees(stage)))
+    return min((outcome.ended for stage in readers if (outcome := run.outcome(stage.id))), default=0)
 
 
 def _warn_if_rows_were_read(run: Run) -> None:

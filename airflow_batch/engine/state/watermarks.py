@@ -23,7 +23,15 @@ class Watermark(Struct, omit_defaults=True):
     owner: Owner | None = None
     moved_by: str | None = None
     """The id of the run that last moved it, unless it was set by hand."""
-    moved_at: float = 0
+    read_at: float = 0
+    """When that run had read its rows."""
+    continues: str | None = None
+    """Set if an older run has moved it past only some of the rows that a later one has done: the `series` before."""
+
+    @property
+    def series(self) -> str:
+        """The runs that start within one series take over each other's successes."""
+        return self.revision if self.continues is None else self.continues
 
 
 def watermark_key(pipeline: str, scope: str | None = None) -> str:
@@ -43,7 +51,11 @@ def read_watermark(store: Store, pipeline: str, initial: Any, scope: str | None 
 def write_watermark(store: Store, pipeline: str, value: Any, scope: str | None = None) -> None:
     """Sets it by hand."""
     current = read_watermark(store, pipeline, None, scope)
-    save_watermark(store, key_of_scope(store, pipeline, scope), structs.replace(current, value=value, moved_by=None))
+    save_watermark(
+        store,
+        key_of_scope(store, pipeline, scope),
+        structs.replace(current, value=value, moved_by=None, continues=None),
+    )
 
 
 def save_watermark(store: Store, key: str, watermark: Watermark) -> None:
