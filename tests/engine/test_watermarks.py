@@ -204,3 +204,13 @@ def test_what_a_later_run_did_holds_when_an_older_one_moves_it_partway(redrives_
         assert watermark(tmp_path) == 4
     result = run(pipeline, tmp_path, {"items": [1, 2, 3, 4, 5]}, run_id="wednesday")
     assert (result, service.calls) == ([5] if redrives_both else [3, 4, 5], [2, 5])
+
+
+def test_a_loop_that_had_not_begun_is_refused_the_records_that_a_later_run_has_done(tmp_path):
+    pipeline = sync(service := Service())
+    Tasks(pipeline, tmp_path, {"items": [1, 2]}).single("new")
+    run(pipeline, tmp_path, {"items": [1, 2, 3]}, run_id="later")
+    with pytest.raises(BatchError, match="Run 'later' has moved the watermark since this run started"):
+        redrive(pipeline, tmp_path)
+    assert service.calls == [1, 2, 3]
+    assert run(pipeline, tmp_path, {"items": [1, 2]}) == [1, 2]

@@ -8,7 +8,13 @@ from airflow_batch.engine.recovery.claims import claim
 from airflow_batch.engine.recovery.history import check_results_were_kept, latest_variables
 from airflow_batch.engine.recovery.ledger import read_head, sequence_of
 from airflow_batch.engine.recovery.matching import Earlier, Matcher
-from airflow_batch.engine.recovery.sharing import memory_folder, open_memory, open_takeover, takeover_folder
+from airflow_batch.engine.recovery.sharing import (
+    check_can_take_over,
+    memory_folder,
+    open_memory,
+    open_takeover,
+    takeover_folder,
+)
 from airflow_batch.engine.recovery.tables import open_tables
 from airflow_batch.engine.run import Run, body_trees
 from airflow_batch.engine.state.commits import StageCommits
@@ -54,6 +60,8 @@ def has_been_overtaken(run: Run, plan: LoopPlan) -> bool:
 
 def _from_earlier_work(run: Run, stage: Stage, config: ForEach, plan: LoopPlan, earlier: list[Earlier]) -> None:
     key, plan.ledger = config.formula("key"), takeover_folder(run, stage)
+    if plan.ledger and plan.has_effects and plan.count and not earlier:
+        check_can_take_over(run, plan.ledger)
     with ExitStack() as stack:
         ledger = stack.enter_context(open_takeover(run, plan.ledger)) if plan.ledger else None
         others = None

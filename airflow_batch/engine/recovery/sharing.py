@@ -9,7 +9,13 @@ from airflow_batch.engine.loop.keys import content_digest
 from airflow_batch.engine.recovery.ledger import Head, Ledger, open_ledger, read_head, sequence_of
 from airflow_batch.engine.recovery.scopes import check_same_inputs, inherits_unscoped, owner_of
 from airflow_batch.engine.recovery.tables import key_digest
-from airflow_batch.engine.recovery.watermarks import current_watermark, holds_watermark_back, key_of, reads_watermark
+from airflow_batch.engine.recovery.watermarks import (
+    current_watermark,
+    holds_watermark_back,
+    key_of,
+    moved_by_another_run,
+    reads_watermark,
+)
 from airflow_batch.engine.run import Run, body_trees, family_trees, inputs_read_by, stages_read_by
 from airflow_batch.engine.state.manifest import StoredRun
 from airflow_batch.engine.state.plans import LoopPlan, latest_plan, plans_of
@@ -111,6 +117,18 @@ def _derives_from_watermark(run: Run, trees: list[Tree | None]) -> bool:
         if reads_watermark(own := family_trees(stage)) or derived & stages_read_by(own):
             derived.add(stage.id)
     return reads_watermark(trees) or bool(derived & stages_read_by(trees))
+
+
+def check_can_take_over(run: Run, folder: str) -> None:
+    """Refuses a loop's first plan once later runs have done its records, and have kept nothing to know them by."""
+    current, pinned = moved_by_another_run(run), run.manifest.watermark
+    if current is None or pinned is None or current.series == pinned.series or run.manifest.was_restarted:
+        return
+    if (head := read_head(run.store, folder)) is None or run.folder not in head.runs:
+        raise BatchError(
+            f"Run {current.moved_by!r} has moved the watermark since this run started, so this run's records have been "
+            "done, and the loop would repeat their effects. To do them again all the same, start this run afresh."
+        )
 
 
 @contextmanager

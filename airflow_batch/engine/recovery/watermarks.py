@@ -49,17 +49,24 @@ def pin_watermark(run: Run) -> None:
     run.manifest.watermark = Watermark(watermark.value, watermark.revision, continues=watermark.continues)
 
 
+def moved_by_another_run(run: Run) -> Watermark | None:
+    """The current watermark, if another run has moved it since this one started."""
+    manifest = run.manifest
+    if manifest.watermark is None or manifest.schedule.is_backfill:
+        return None
+    current = current_watermark(run)
+    has_moved = current.moved_by not in (None, manifest.run_id) and current.revision != manifest.watermark.revision
+    return current if has_moved else None
+
+
 def check_not_superseded(run: Run, stage: Stage) -> None:
     """Refuses an effect on rows that were read before a later run read them again and moved the watermark.
 
     It would put older data over newer, and no later run would select those rows to set them right. A loop needs no
     such check, since it takes over the later run's outcomes record by record.
     """
-    spec, manifest = run.pipeline.spec.watermark, run.manifest
-    if spec is None or spec.advance_on_failures or manifest.watermark is None or manifest.schedule.is_backfill:
-        return
-    current = current_watermark(run)
-    if current.moved_by in (None, manifest.run_id) or current.revision == manifest.watermark.revision:
+    spec = run.pipeline.spec.watermark
+    if spec is None or spec.advance_on_failures or (current := moved_by_another_run(run)) is None:
         return
     for source in _watermark_readers_behind(run, stage):
         if (outcome := run.outcome(source.id)) and outcome.ended < current.read_at:
