@@ -13,7 +13,7 @@ from typing import Any
 from airflow_batch.engine.messages import explain
 from airflow_batch.engine.recovery.planner import undone_work
 from airflow_batch.engine.recovery.retention import apply_retention
-from airflow_batch.engine.recovery.sharing import settle, was_overtaken
+from airflow_batch.engine.recovery.sharing import has_work_ahead, settle
 from airflow_batch.engine.recovery.watermarks import move_watermark
 from airflow_batch.engine.run import Run
 from airflow_batch.engine.stages.base import Capacity, RangeResult, runner_of
@@ -66,7 +66,7 @@ def finish(run: Run, failure: str | None = None, skipped: Collection[str] = ()) 
         attempt.end(Outcome("", error=failure))
     elif not ((end := run.end()) and end.succeeded):
         if watermark:
-            log.info("%s", watermark := move_watermark(run, value, was_overtaken=was_overtaken(run)))
+            log.info("%s", watermark := move_watermark(run, value, is_partway=has_work_ahead(run)))
         settle(run)
     else:
         watermark = end.watermark

@@ -28,7 +28,7 @@ from tests.engine.rig import Killed, Tasks, WatchedStore
 from tests.support.running import lay_out, loop, plain, python, stage, transform
 
 QUICK, ALL = 3, 25
-HARD = (34, 51, 67, 101, 120, 163, 211)
+HARD = (34, 51, 64, 67, 101, 120, 138, 163, 211)
 """Seeds whose histories are rare, such as an old run that moves the watermark partway."""
 SEEDS = [seed if seed < QUICK else pytest.param(seed, marks=pytest.mark.slow) for seed in (*range(ALL), *HARD)]
 REPEATS = {"retry": {"attempts": 2, "delay": 0, "on": ["ConnectionError"]}}

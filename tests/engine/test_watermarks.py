@@ -214,3 +214,60 @@ def test_a_loop_that_had_not_begun_is_refused_the_records_that_a_later_run_has_d
         redrive(pipeline, tmp_path)
     assert service.calls == [1, 2, 3]
     assert run(pipeline, tmp_path, {"items": [1, 2]}) == [1, 2]
+
+
+def statuses(service):
+    """The loop's items have no time, so a row that changes back is the same item again."""
+    new = stage("new", "filter", {"items": "{{input.items}}", "condition": "item.at > run.watermark"})
+    return {
+        "watermark": {"initial": 0, "next": "{{max(stages.new.output[*].at)}}", "scope": "all"},
+        "stages": [new, *loop(python("call", service), items="{{stages.new.output[*].status}}", max_failed_records=1)],
+    }
+
+
+def rows(**times):
+    return {"items": [{"status": status, "at": at} for status, at in times.items()]}
+
+
+@pytest.mark.parametrize("redrives_monday", [False, True])
+def test_a_row_that_changes_back_is_sent_again(redrives_monday, tmp_path):
+    pipeline = statuses(service := Service("bad"))
+    run(pipeline, tmp_path, rows(bad=1, same=2, active=3), run_id="monday")
+    run(pipeline, tmp_path, rows(bad=1, same=2, paused=4), run_id="tuesday")
+    if redrives_monday:
+        redrive(pipeline, tmp_path, run_id="monday")
+    run(pipeline, tmp_path, rows(bad=1, same=2, active=5), run_id="wednesday")
+    assert [each for each in service.calls if each != "bad"] == ["same", "active", "paused", "active"]
+
+
+@pytest.mark.parametrize("selections", [[2], [0, 2], [2, 3, 4]], ids=str)
+def test_successes_hold_while_runs_select_only_some_of_the_rows(selections, tmp_path):
+    """So it goes when a query gains a LIMIT after a failure."""
+    run(pipeline := sync(service := Service(2)), tmp_path, {"items": [1, 2, 3, 4, 5]}, run_id="all")
+    service.mend()
+    for last in selections:
+        run(pipeline, tmp_path, {"items": list(range(1, last + 1))}, run_id=f"up-to-{last}")
+        assert watermark(tmp_path) == last
+    assert run(pipeline, tmp_path, {"items": [1, 2, 3, 4, 5, 6]}, run_id="rest") == list(range(last + 1, 7))
+    assert service.calls == [2, 6]
+
+
+def test_a_success_that_the_watermark_has_passed_is_not_taken_over(tmp_path):
+    pipeline = statuses(service := Service("bad"))
+    run(pipeline, tmp_path, rows(bad=1, active=2, other=3), run_id="monday")
+    service.mend()
+    run(pipeline, tmp_path, rows(bad=1, active=2), run_id="tuesday")
+    run(pipeline, tmp_path, rows(other=3, active=4), run_id="wednesday")
+    assert service.calls == ["bad", "active"]
+
+
+def test_a_row_that_was_mended_for_an_older_run_is_taken_over(tmp_path):
+    pipeline = sync(service := Service(2, 4), max_failed_records=2)
+    pipeline["stages"][0]["config"]["items"] = "{{stages.read.output}}"
+    pipeline["stages"].insert(0, stage("read", "read_file", {"path": "rows.json"}))
+    run(pipeline, tmp_path, files={"rows.json": "[1, 2, 4]"}, run_id="monday")
+    run(pipeline, tmp_path, files={"rows.json": "[1, 2, 4, 5]"}, run_id="tuesday")
+    (tmp_path / "rows.json").write_text("[1, 3, 4]")
+    redrive(pipeline, tmp_path, run_id="monday")
+    run(pipeline, tmp_path, files={"rows.json": "[1, 3, 4, 5, 6]"}, run_id="wednesday")
+    assert [each for each in service.calls if each not in service.refuses] == [1, 5, 3, 6]

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from airflow_batch.components.builtin.foreach import ForEach, Remember
 from airflow_batch.engine.recovery.claims import claim
 from airflow_batch.engine.recovery.history import check_results_were_kept, latest_variables
-from airflow_batch.engine.recovery.ledger import read_head, sequence_of
+from airflow_batch.engine.recovery.ledger import Ledger, read_head, sequence_of
 from airflow_batch.engine.recovery.matching import Earlier, Matcher
 from airflow_batch.engine.recovery.sharing import (
     check_can_take_over,
@@ -64,19 +64,27 @@ def _from_earlier_work(run: Run, stage: Stage, config: ForEach, plan: LoopPlan, 
         check_can_take_over(run, plan.ledger)
     with ExitStack() as stack:
         ledger = stack.enter_context(open_takeover(run, plan.ledger)) if plan.ledger else None
-        others = None
         if ledger and not run.manifest.was_restarted:
             ledger.absorb()
-            others = ledger if ledger.head.layers else None
-        if others:
-            log.info("The watermark was held back, so loop %r takes over what earlier runs have done.", stage.id)
-            plan.variables = others.head.variables or plan.variables
-        if key or earlier or others:
+        takes_over = bool(ledger and ledger.head.layers) and not run.manifest.was_restarted
+        if key or earlier or takes_over:
             tables = ledger.tables if ledger else stack.enter_context(open_tables(run.store))
             matcher = Matcher(tables, plan, key, collects_results=config.collect_results)
-            matcher.match_redrive(earlier, others, guards_effects=stage.has_effects)
+            if ledger and takes_over:
+                log.info("The watermark was held back, so loop %r takes over what earlier runs have done.", stage.id)
+                _take_over(ledger, sequence_of(run), matcher, plan, earlier)
+            else:
+                matcher.match_redrive(earlier, None, guards_effects=plan.has_effects)
         if ledger:
             ledger.register(run, plan)
+
+
+def _take_over(ledger: Ledger, sequence: int, matcher: Matcher, plan: LoopPlan, earlier: list[Earlier]) -> None:
+    head, rows = ledger.head, ledger.to_take_over(sequence)
+    plan.variables = head.variables or plan.variables
+    has_new_items = matcher.match_redrive(earlier, rows, guards_effects=plan.has_effects)
+    plan.has_new_items = has_new_items or sequence in head.with_new_items
+    plan.is_subset = not (plan.has_new_items or matcher.holds_all_successes(rows))
 
 
 def _from_memory(

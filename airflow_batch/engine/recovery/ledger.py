@@ -10,7 +10,7 @@ A layer is a Parquet file, in which a later layer's row replaces an earlier one'
                    stands beside the key's last success.
     settled        Whether a run that held it has succeeded, so that it is skipped rather than taken over.
     forgotten      Whether its run was restarted. The record then runs again, but can still be removed.
-    sequence       When its run started, in milliseconds.
+    sequence       When its run started, in milliseconds. Behind a watermark, that is the latest run to select it.
     stored_at, change, seed, item, result
 """
 
@@ -76,6 +76,10 @@ class Head(Struct, omit_defaults=True):
     is_closed: bool = False
     """Whether a run has since done all its records. The ledger then serves only redrives of those `runs`."""
     variables: dict[str, Any] | None = None
+    with_new_items: list[int] = []
+    """The sequences of the runs that brought new items. Those may have replaced the rows that such a run lacked."""
+    moved_at: dict[int, int] = {}
+    """When the watermark was moved past a run's rows, in milliseconds, by the run's sequence."""
 
 
 def sequence_of(run: StoredRun) -> int:
@@ -120,6 +124,8 @@ class Ledger:
         for folder, sequence in self.head.open_plans.items():
             if (plan := self.store.load(f"{folder}/plan.json", LoopPlan)) and plan.count:
                 self._add_layer(self._rows_of(plan, sequence, settled=folder == settled))
+                if plan.has_new_items and sequence not in self.head.with_new_items:
+                    self.head.with_new_items.append(sequence)
                 if self.head.watermark:
                     self.head.variables = latest_variables(plan, read_ranges(self.store, plan))[1] or None
         self.head.open_plans = {}
@@ -140,6 +146,17 @@ class Ledger:
     def attempts(self, first: int = 0) -> str:
         """A query for the keys whose latest record has not succeeded."""
         return self._latest(first, "NOT done", replaced_by="true")
+
+    def to_take_over(self, sequence: int) -> str:
+        """A query for the rows that stand for a run behind a held-back watermark.
+
+        An item that was replaced, or that the watermark has passed, comes again only if its row has changed back.
+        """
+        oldest = max((each for each in self.head.with_new_items if each < sequence), default=0)
+        passed = [each for each, moved_at in self.head.moved_at.items() if moved_at <= sequence]
+        return f"""(
+            FROM (FROM {self.successes()} UNION ALL FROM {self.attempts()})
+            WHERE sequence >= {oldest} AND NOT list_contains({passed}::BIGINT[], sequence))"""
 
     def rewrite(self, changes: str = "key AS key", keep: str = "true") -> None:
         """Applies SQL's `REPLACE (changes)` to all rows, and drops those for which `keep` is false."""
@@ -187,9 +204,16 @@ class Ledger:
                 {sequence}::BIGINT AS sequence, {time.time()}::DOUBLE AS stored_at, change,
                 CASE WHEN NOT (done AND settled) THEN seed END AS seed, CASE WHEN done THEN item END AS item, result
             FROM {outcomes} JOIN {digests} USING (idx) WHERE mark != {FILTERED} AND {key} IS NOT NULL"""
-        if is_memory and sequence < self.head.latest_sequence:  # What a later run has sent stays the latest.
+        if sequence >= self.head.latest_sequence:
+            return rows
+        if is_memory:  # What a later run has sent stays the latest.
             return f"FROM ({rows}) ANTI JOIN (FROM {self.successes()} WHERE sequence > {sequence}) USING (key)"
-        return rows
+        known = f"FROM {self.successes()} UNION ALL FROM {self.attempts()}"
+        # An item that only an older run's redrive has brought, such as a mended row, is as new as any.
+        return f"""
+            SELECT * EXCLUDE (latest)
+                REPLACE (greatest(sequence, coalesce(latest, {self.head.latest_sequence})) AS sequence)
+            FROM ({rows}) LEFT JOIN (SELECT key, max(sequence) AS latest FROM ({known}) GROUP BY key) USING (key)"""
 
     def _merge(self, first: int, changes: str = "key AS key", keep: str = "true") -> None:
         now, head = time.time(), self.head

@@ -53,16 +53,21 @@ class Matcher:
     def has_null_keys(self) -> bool:
         return self._tables.count(self._items, "key IS NULL") > 0
 
-    def match_redrive(self, earlier: list[Earlier], ledger: Ledger | None, *, guards_effects: bool) -> None:
-        """By key or else by content, and equal items in order. The `ledger` is that of a held-back watermark."""
+    def holds_all_successes(self, rows: str) -> bool:
+        return not self._tables.count(f"{rows} ANTI JOIN {self._items} USING (content)", "done")
+
+    def match_redrive(self, earlier: list[Earlier], others: str | None, *, guards_effects: bool) -> bool:
+        """By key or else by content, and equal items in order. Returns whether any of the items is new.
+
+        `others` is a query for the ledger's rows of other runs behind a held-back watermark.
+        """
         tables, known = self._tables, self._own_outcomes(earlier)
-        if ledger and ledger.head.layers:
+        if others:
             # Another run's record counts only if its content is the same: otherwise the row has been updated since.
             known += f""" UNION ALL
                 SELECT items.key, content, seed, CASE WHEN done THEN {SUCCEEDED} ELSE {PENDING} END, change, NULL,
                     result, {len(earlier)}, 0
-                FROM (FROM {ledger.successes()} UNION ALL FROM {ledger.attempts()})
-                JOIN (SELECT DISTINCT key, content FROM {self._items}) AS items USING (content)"""
+                FROM {others} JOIN (SELECT DISTINCT key, content FROM {self._items}) AS items USING (content)"""
         rank = f"mark = {SUCCEEDED} DESC, mark DESC, age"
         known = tables.make(f"""
             SELECT key, seed, mark, result, is_latest, row_number() OVER (PARTITION BY key ORDER BY {rank}, idx) AS n
@@ -80,6 +85,7 @@ class Matcher:
                 WHERE idx IS NOT NULL AND (seed IS NOT NULL OR key IS NULL) ORDER BY idx""",
             others=PENDING,
         )
+        return tables.count(matches, "seed IS NULL") > 0
 
     def match_memory(
         self, earlier: list[Earlier], memory: Ledger, config: Remember, sequence: int, *, may_remove: bool

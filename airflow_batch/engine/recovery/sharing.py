@@ -1,6 +1,7 @@
 """Which ledger a loop shares its successes through, and what becomes of a ledger when a run ends or is dropped."""
 
 import logging
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -150,7 +151,11 @@ def settle(run: Run) -> None:
                 head.open_plans.pop(plan.folder, None)
                 head.open_plans[plan.folder] = sequence_of(run)  # It goes last, over the run's earlier plans.
                 ledger.absorb(settled=plan.folder)
-            elif not _is_still_needed(run, head):
+            elif _is_still_needed(run, head, plan):
+                if head.watermark and current_watermark(run).moved_by == run.manifest.run_id:
+                    head.moved_at.setdefault(sequence_of(run), round(time.time() * 1000))
+                    ledger.save()
+            else:
                 head.is_closed = True
                 if head.runs in ([], [run.folder]):
                     ledger.delete()
@@ -158,10 +163,14 @@ def settle(run: Run) -> None:
                     ledger.save()
 
 
-def was_overtaken(run: Run) -> bool:
-    """Whether a later run has worked on the rows behind this one's watermark."""
-    heads = (read_head(run.store, folder) for _, folder in _plans_with_ledgers(run))
-    return any(head and head.watermark and head.latest_sequence > sequence_of(run) for head in heads)
+def has_work_ahead(run: Run) -> bool:
+    """Whether other runs have done records that may lie beyond this one's next watermark."""
+    heads = ((plan, read_head(run.store, folder)) for plan, folder in _plans_with_ledgers(run))
+    return any(head and head.watermark and _has_work_ahead(run, head, plan) for plan, head in heads)
+
+
+def _has_work_ahead(run: Run, head: Head, plan: LoopPlan) -> bool:
+    return plan.is_subset or head.latest_sequence > sequence_of(run)
 
 
 def _plans_with_ledgers(run: Run) -> Iterator[tuple[LoopPlan, str]]:
@@ -172,13 +181,13 @@ def _plans_with_ledgers(run: Run) -> Iterator[tuple[LoopPlan, str]]:
                 yield plan, plan.ledger
 
 
-def _is_still_needed(run: Run, head: Head) -> bool:
+def _is_still_needed(run: Run, head: Head, plan: LoopPlan) -> bool:
     """Whether the next run may select records that have succeeded, although this run has."""
     if not (run.pipeline.spec.watermark and (pinned := run.manifest.watermark)):
         return False
     current = current_watermark(run)
     has_moved_partway = current.series == pinned.series and current.revision != pinned.revision
-    return holds_watermark_back(run) or has_moved_partway or head.latest_sequence > sequence_of(run)
+    return holds_watermark_back(run) or has_moved_partway or _has_work_ahead(run, head, plan)
 
 
 def release(run: StoredRun, *, forgets: bool = False) -> None:

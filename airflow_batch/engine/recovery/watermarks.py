@@ -94,10 +94,10 @@ def holds_watermark_back(run: Run) -> bool:
     return has_failures and not run.pipeline.spec.watermark.advance_on_failures
 
 
-def move_watermark(run: Run, value: object, *, was_overtaken: bool) -> str:
+def move_watermark(run: Run, value: object, *, is_partway: bool) -> str:
     """Moves it to `value`, unless something speaks against that. Returns a sentence that says which.
 
-    The run `was_overtaken` if a later one has done records that may lie beyond `value`.
+    The move `is_partway` if another run has done records that may lie beyond `value`.
     """
     pinned, current, value = run.manifest.watermark, current_watermark(run), decode(encode(value))
     assert pinned is not None
@@ -114,7 +114,7 @@ def move_watermark(run: Run, value: object, *, was_overtaken: bool) -> str:
         reason = "this run has moved it already" if is_own else "it has been moved since this run started"
     else:
         owner = owner_of(run, run.manifest.watermark_scope)
-        continues = current.series if was_overtaken else None
+        continues = current.series if is_partway else None
         moved = Watermark(value, "", owner, run.manifest.run_id, _time_of_reading(run), continues)
         save_watermark(run.store, key_of(run), moved)
         return f"The watermark moves from {preview(current.value)} to {preview(value)}."

@@ -63,6 +63,10 @@ class LoopPlan(Plan, omit_defaults=True):
     """How many failed or unprocessed records of the plan before are no longer among the items."""
     ledger: str | None = None
     """The folder of the ledger through which the loop shares its successes with other runs."""
+    has_new_items: bool = False
+    """Whether it takes over from other runs behind a watermark, and has items that none of them has selected."""
+    is_subset: bool = False
+    """Whether it has no such items, and lacks some that those runs have done."""
     variables: dict[str, Any] | None = None
     """The variables as the inherited successes left them."""
     inner_failures: int = 0

@@ -26,7 +26,7 @@ class Watermark(Struct, omit_defaults=True):
     read_at: float = 0
     """When that run had read its rows."""
     continues: str | None = None
-    """Set if an older run has moved it past only some of the rows that a later one has done: the `series` before."""
+    """Set if a run has moved it past only some of the rows that another one has done: the `series` before."""
 
     @property
     def series(self) -> str:
