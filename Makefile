@@ -65,4 +65,5 @@ constraints: .venv/.uv  ## Pin whatever pyproject.toml has gained
 .venv/.bench: EXTRAS := bench
 .venv/.run .venv/.dev .venv/.bench: .venv/.uv pyproject.toml constraints.txt
 	$(INSTALL) --editable ".[$(EXTRAS)]"
+	$(BIN)/python -m compileall -q airflow_batch
 	@touch $@

@@ -4,6 +4,7 @@ The exit status is 1 if a contender broke or they disagreed. A missed target is 
 """
 
 import argparse
+import compileall
 import signal
 import sys
 import tempfile
@@ -11,7 +12,7 @@ from importlib import import_module
 from pathlib import Path
 
 from benchmarks import results
-from benchmarks.harness import Bench, BenchError
+from benchmarks.harness import ROOT, Bench, BenchError
 from dev.local_airflow import AirflowError
 
 
@@ -33,6 +34,9 @@ def main() -> int:
     if options.scale <= 0 or (options.repeat is not None and options.repeat < 1):
         parser.error("--scale and --repeat must be above 0")
 
+    # An installed package has its bytecode, which a checkout lacks wherever PYTHONDONTWRITEBYTECODE is set.
+    for package in ("airflow_batch", "benchmarks"):
+        compileall.compile_dir(ROOT / package, quiet=1)
     wanted = tuple(options.parts or (f"{part}." for part in parts if part not in results.ONLY_BY_NAME))
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that servers are stopped.
     rows, broken = [], []
