@@ -109,6 +109,10 @@ class Compiler(Module):
     def _values(self, trees: Iterable[Tree]) -> str:
         return ", ".join([self.value(tree) for tree in trees])
 
+    def fix_clock(self) -> str:
+        """A statement after which `now()` is the time that it has read."""
+        return f"{self._name(NOW)} = {_CLOCK}"
+
     def _name(self, symbol: Symbol) -> str:
         return self._names.setdefault(symbol, self.fresh("local"))
 

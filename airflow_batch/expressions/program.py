@@ -47,6 +47,10 @@ class Program:
         """A name that nothing else has."""
         return self._compiler.fresh(re.sub(r"[^A-Za-z0-9]", "", hint))
 
+    def fix_clock(self) -> None:
+        """Reads the time here, for every `now()` that is written later."""
+        self.line(self._compiler.fix_clock())
+
     def value(self, bound_tree: Tree) -> str:
         """A Python expression for the tree's value, to be used once, in the next line, and not in a comprehension."""
         *steps, result = self._compiler.steps(prepared(bound_tree))

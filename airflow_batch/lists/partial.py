@@ -12,8 +12,7 @@ from airflow_batch.expressions.fields import Fields
 from airflow_batch.lists.stored import decode_block, split_lines
 from airflow_batch.values import decode, encode_block, exact_number
 
-_CLOSING = ord("}")
-_NO_MEMBER_ENDS_WITH = frozenset(b"{ \t\r")
+_SHORT_LINE_BYTES = 128
 
 
 class PartialCodec:
@@ -30,11 +29,9 @@ class PartialCodec:
             structs = (self._fast if short_numbers else self._exact).decode_lines(lines)
         except msgspec.ValidationError:
             return decode_block(lines, short_numbers)
-        # A comma can follow only a member, so an empty object does not fit.
-        heads = [
-            line[:-2] for line in split_lines(lines) if line[-2] == _CLOSING and line[-3] not in _NO_MEMBER_ENDS_WITH
-        ]
-        if len(heads) != len(structs):
+        heads = _heads(lines, len(structs))
+        # A comma can follow only a member, so an empty object does not fit. White space sorts before a key's quote.
+        if len(heads) != len(structs) or min(heads) < b'{"':
             return decode_block(lines, short_numbers)
         return PartialRecords(self, structs, heads, short_numbers)
 
@@ -80,6 +77,13 @@ class PartialRecords(Sequence[Any]):
         heads = self.heads if len(structs) == len(self.heads) else list(compress(self.heads, flags))
         lines, short_numbers = self.codec.encode(heads, structs)
         return lines, short_numbers and self.short_numbers
+
+
+def _heads(lines: bytes, count: int) -> list[bytes]:
+    """The lines that end in a brace, without it. `rsplit` costs the least for each line, but the most for each byte."""
+    if len(lines) < count * _SHORT_LINE_BYTES:
+        return lines.rsplit(b"}\n")[:-1]
+    return [line[:-2] for line in split_lines(lines) if line.endswith(b"}\n")]
 
 
 def _unsetter(attributes: Iterable[str]) -> Callable[[list[Any]], None]:

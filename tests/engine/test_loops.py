@@ -3,6 +3,7 @@
 import pytest
 
 from airflow_batch.errors import BatchError
+from airflow_batch.expressions.source import _RUNTIME
 from tests.engine.rig import Service, stats
 from tests.support.running import loop, python, report, run, stage, transform
 
@@ -236,3 +237,17 @@ def test_rows_that_a_loop_only_filters_keep_their_columns(tmp_path):
             tmp_path,
             files={"a.csv": "sku,price\n7,2\n"},
         )
+
+
+@pytest.mark.parametrize("waits", [False, True])
+def test_now_is_each_records_own_time_unless_a_block_takes_none(waits, tmp_path, monkeypatch):
+    def tick(clock):
+        return str(next(seconds))
+
+    seconds = iter(range(1000))
+    monkeypatch.setattr("airflow_batch.expressions.operators.Clock.tick", tick)
+    monkeypatch.setattr(_RUNTIME["_clock"], "expiry", 0)
+    stages = [python("call", abs)] * waits + [transform("time", "[now(), now()]")]
+    times = run({"stages": loop(*stages, items=list(range(20)))}, tmp_path)
+    assert times == sorted(times, key=lambda pair: int(pair[0]))
+    assert (len({first for first, _ in times}) == 20) is waits

@@ -117,6 +117,15 @@ def _may_be_slow(operation: Compute | Gate | Assign) -> bool:
     return any(node.kind == "call" and node.value in ("matches", "extract") for node in tree_of(operation).walk())
 
 
+def _takes_no_time(bound: BoundStage) -> bool:
+    """Whether the stage neither waits nor goes through a list, so that a whole block takes about a millisecond."""
+    operation = bound.operation
+    if isinstance(operation, Call | Nested) or bound.stage.calls_per_second or _may_be_slow(operation):
+        return False
+    trees = filter(None, (tree_of(operation), bound.when))
+    return all(node.kind not in ("block", "quote") for tree in trees for node in tree.walk())
+
+
 class _SectionWriter:
     def __init__(self, body: Body, earlier: list[BoundStage], stages: list[BoundStage], nested: NestedRunner) -> None:
         self._body, self._earlier, self._stages, self._nested_runner = body, earlier, stages, nested
@@ -129,6 +138,8 @@ class _SectionWriter:
         body = self._body
         with self._block("async def section(loop, block, source):"):
             self._line(f"{_tuple(body.outer)} = loop.outer")
+            if not self._has_bulk and all(map(_takes_no_time, self._stages)):
+                self._program.fix_clock()
             with self._each_waiting_record() if self._earlier else self._each_new_record():
                 self._load_variables()
                 for stage in self._stages:
