@@ -33,6 +33,8 @@ STAGES = [
     lambda id: stage(id, "json_transform", {"data": "{{context.item}}", "expression": "merge(@, {twice: a * 2})"}),
     lambda id: transform(id, "a + b", into="sum"),
     lambda id: transform(id, "{a: a, b: b, n: n}"),
+    lambda id: stage(id, "include", {"path": "shared.json", "input": {"n": "{{record.value.a}}"}}, into="shared"),
+    lambda id: stage(id, "include", {"path": "shared.json", "input": {"n": "{{record.value.b}}"}}),
     lambda id: stage(id, "filter", {"condition": "item.a != 2"}),
     lambda id: stage(id, "filter", {"condition": "item.b"}, when="record.value.a == 1"),
     lambda id: stage(id, "variable_set", {"name": "last", "value": "{{record.value.b}}"}),
@@ -48,6 +50,7 @@ RARE_STAGES = [
     lambda id: transform(id, "merge(@, {maybe: 1})", when="record.value.a == 1"),
     lambda id: transform(id, "merge(@, {mended: 1})", accept="all"),
 ]
+SHARED = {"input": {"properties": {"n": {"type": "number"}}}, "stages": [transform("half", "n / 2")]}
 QUESTIONS = [
     *("length(@)", "sum([*].a)", "max([*].n)", "[*].b", "[?a == `1`]", "[?is_big]", "length([?b])", "avg([?b].a)"),
     "[*].{a: a, n: n}",
@@ -93,7 +96,7 @@ def case(chance):
             for id, of, question in zip(("asked", "asked_again"), ("each", "kept"), questions, strict=True)
         ),
     ]
-    return {"stages": stages}, {name: "\n".join(rows) + "\n"}
+    return {"stages": stages}, {name: "\n".join(rows) + "\n", "shared.json": json.dumps(SHARED)}
 
 
 def observed(folder, attempt):
@@ -109,7 +112,7 @@ def observed(folder, attempt):
             if (outcome := stored.outcome(stage_id)) and member in outcome.report:
                 value = decode(b"".join(json_pieces(unpack(outcome.report[member], stored.store))))
                 seen.append(f"{stage_id}.{member} = {value!r}")
-    return seen
+    return [each.replace(str(folder), "") for each in seen]
 
 
 def history(folder, pipeline, files):
@@ -161,7 +164,7 @@ def test_keys_are_appended_to_the_records_own_text_and_pushdowns_see_both(tmp_pa
     assert (result, set(blocks)) == ([10, 3], {True})
 
 
-@pytest.mark.parametrize("odd", ["{}", "{ }", '{"n":0,"z":1}', '{"\\u006e":null}', '{"a":1 }'])
+@pytest.mark.parametrize("odd", ["{}", "{ }", '{"n":0,"z":1}', '{"\\u006e":null}', '{ "a":1}'])
 def test_a_record_that_does_not_fit_takes_the_plain_path(odd, tmp_path, blocks):
     lines = [*['{"a":0.12345678901234567890123}'] * 4, odd]
     text, _ = written(tmp_path, [transform("t", "merge(@, {n: a})")], lines)
