@@ -8,6 +8,8 @@ import time
 import pytest
 
 from airflow_batch import BatchProcessor
+from airflow_batch.engine.loop.blocks import RecordBlock
+from airflow_batch.engine.loop.ordering import KeyOrder
 from airflow_batch.engine.state.plans import LoopPlan, latest_plan
 from airflow_batch.errors import BatchError
 from tests.engine.rig import Tasks
@@ -181,3 +183,14 @@ def test_a_template_is_told_to_be_an_expression(field, tmp_path):
     stages = loop(transform("t", "@"), parallel=True, **{field: "{{ context.item.id }}"})
     with pytest.raises(BatchError, match=f'not a template. For the item\'s field id, write "{field}": "id"'):
         run({"stages": stages}, tmp_path, {"items": []})
+
+
+@pytest.mark.parametrize(("values", "reads_on"), [("ab" * 600, False), ("a" * 1200, True), ("a" * 1100 + "bb", True)])
+def test_reading_ahead_stops_for_a_busy_value_unless_the_records_are_sorted(values, reads_on):
+    order = KeyOrder(str)
+    for start in range(0, len(values), 200):
+        order.add(RecordBlock(start, values[start : start + 200]))
+    assert order.is_backed_up is not reads_on
+    while ready := order.take():
+        order.finish(*ready)
+    assert not order.is_backed_up

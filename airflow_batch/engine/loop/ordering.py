@@ -2,13 +2,15 @@
 
 import heapq
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sized
 from typing import Any
 
 from airflow_batch.engine.loop.blocks import RecordBlock
 from airflow_batch.errors import BatchError
 from airflow_batch.expressions.operators import identity
 from airflow_batch.stats import FAILED
+
+_LONGEST_BACKLOG = 512
 
 _Entry = tuple[int, RecordBlock, Hashable]
 """A record's index, its block and its value."""
@@ -28,13 +30,25 @@ class KeyOrder:
         self._running: dict[int, Hashable] = {}
         self._queues: dict[Hashable, deque[_Entry]] = {}
         """For each value with a record that is ready or running, the records that wait for it."""
+        self._backlog: Sized = ()
+        """The queue of the last record that was added, if its value comes mixed with others."""
         self._failed: dict[Hashable, int] = {}
         for failure in failures:
             self._failed.setdefault(self._value_of(failure["item"])[0], failure["index"])
 
+    @property
+    def is_backed_up(self) -> bool:
+        """Whether one value sets the loop's pace, so that to read further ahead would only take memory.
+
+        Records that are sorted by their value are different: reading ahead is how other values are found.
+        """
+        return len(self._backlog) > _LONGEST_BACKLOG
+
     def add(self, block: RecordBlock) -> None:
+        values, queue = set(), None
         for position, item in block.cursor:
             value, error = self._value_of(item)
+            values.add(value)
             if error:
                 block.rejected.setdefault(position, error)
             if (queue := self._queues.get(value)) is None:
@@ -42,7 +56,7 @@ class KeyOrder:
                 heapq.heappush(self._ready, (block.start + position, block, value))
             else:
                 queue.append((block.start + position, block, value))
-        block.exhausted = True
+        block.exhausted, self._backlog = True, queue if queue and len(values) > 1 else ()
 
     def take(self) -> tuple[RecordBlock, int] | None:
         """The earliest record that may begin."""

@@ -370,6 +370,8 @@ class RecordLoop:
         return block
 
     def _window_is_full(self) -> bool:
+        if self._order and self._order.is_backed_up:
+            return True
         if len(self.window) < _WINDOW_BLOCKS + self.compiled.body.width:
             return False
         return self.window[-1].start - self.window[0].start > self._grouped
