@@ -12,7 +12,7 @@ from airflow_batch.settings import MB
 from airflow_batch.store import Store
 from airflow_batch.store.copying import copy_in_kernel, start_writeback
 from airflow_batch.store.local import LocalStore
-from airflow_batch.values import FLOAT_DECODER, LazyList, decode_lines
+from airflow_batch.values import FLOAT_DECODER, LazyList, decode, decode_lines
 
 BLOCK_BYTES = 32 * 1024
 """Small enough for a decoded block to stay in the CPU's cache while every stage passes over it."""
@@ -49,6 +49,20 @@ def split_lines(lines: bytes) -> list[bytes]:
 
 def decode_block(lines: bytes, short_numbers: bool) -> list[Any]:
     return FLOAT_DECODER.decode_lines(lines) if short_numbers else decode_lines(lines)
+
+
+class UndecodedItems(Sequence[Any]):
+    """In the place of `decode_block`, for a block of which few items are looked at. Each look decodes one."""
+
+    def __init__(self, lines: bytes, short_numbers: bool = False) -> None:
+        self._lines = split_lines(lines)
+
+    def __len__(self) -> int:
+        return len(self._lines)
+
+    def __getitem__(self, place: Any) -> Any:
+        lines = self._lines[place]
+        return UndecodedItems(b"".join(lines)) if isinstance(lines, list) else decode(lines)
 
 
 class StoredList(LazyList):

@@ -1,6 +1,7 @@
 """`remember`: each run does only what has changed."""
 
 import time
+from decimal import Decimal
 from itertools import count
 
 import pytest
@@ -242,3 +243,18 @@ def test_remembered_results_from_before_an_edit_are_pointed_out_once(tmp_path, c
         stages = loop(python("call", Service(), {"data": data}), key="@", remember={"results": True})
         assert run({"stages": stages}, tmp_path, {"items": [1]}, run_id=f"run-{number}") == [1]
     assert caplog.text.count("have been edited") == 1
+
+
+@pytest.mark.parametrize("config", [{}, {"block_size": 3}, {"parallel": True, "ordered_by": "value"}], ids=str)
+def test_a_few_changes_among_many_records(config, tmp_path):
+    days, values = Days(tmp_path, {"removals": True}, **config), {f"k{n}": 1 for n in range(60)}
+    days.run(**values)
+    days.refuses = {"k31"}
+    del values["k0"]
+    long = Decimal("0.12345678901234567890123")
+    assert days.run(**values | {"k7": 2, "k31": long, "k59": 3}) == ["k72", "k593", "k01"]
+    stored = stored_run(tmp_path, days.last)
+    [failure] = stored.outcome("each").member("failures", stored.store)
+    assert (failure["index"], failure["item"]) == (30, {"id": "k31", "value": long})
+    days.refuses = set()
+    assert (len(days.redrive(days.last)), days.sent) == (4, [f"changed k31={float(long)}"])

@@ -9,7 +9,7 @@ import heapq
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
-from itertools import chain, repeat
+from itertools import chain, compress, repeat
 from operator import itemgetter
 from typing import Any
 
@@ -28,6 +28,7 @@ NO_KEY, KNOWN = b"!?"
 """`KNOWN` is a record that is still to run, but has an entry."""
 _WITHOUT_ENTRY = bytes([PENDING, SKIPPED, NO_KEY])
 _NOT_PLAIN = re.compile(b"[^%s]" % re.escape(bytes([PENDING, SKIPPED])))
+_NOT_SKIPPED_FLAGS = bytes(mark != SKIPPED for mark in range(256))
 
 RESULTS_NOT_KEPT = "collect_results was false when some records succeeded, so it cannot be true in this run."
 
@@ -127,7 +128,10 @@ def _settled(store: Store, commit: Commit) -> Iterator[_Settled]:
     if marks is None:
         raise store.missing(str(commit.marks))
     results = chain(StoredList(store, [commit.output]), repeat(None))  # There are none without `collect_results`.
-    for index, mark in zip(range(commit.start, commit.stop), marks, strict=False):
+    marked: Iterator[tuple[int, int]] = zip(range(commit.start, commit.stop), marks, strict=False)
+    if isinstance(marks, bytes):  # Most of a remembering loop's records are skipped.
+        marked = compress(marked, marks.translate(_NOT_SKIPPED_FLAGS))
+    for index, mark in marked:
         result = next(results) if mark in IN_OUTPUT else None
         if mark in (SUCCEEDED, FILTERED):
             yield index, mark, result

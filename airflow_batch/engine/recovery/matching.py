@@ -140,6 +140,7 @@ class Matcher:
             rows += f" UNION ALL SELECT idx, mark, seed, result, 'removed' FROM {removals}"
             keys = f"(FROM {items} UNION ALL SELECT idx, key, content FROM {removals})"
         self._save_keys(keys)
+        self._plan.skips_most = tables.count(rest) < self._plan.count // 4
         self._write(f"{rows} ORDER BY idx", others=SKIPPED)
 
     def _removals(self, memory: Ledger, remembered: str, own: str, config: Remember, *, may_remove: bool) -> str:

@@ -16,6 +16,7 @@ from airflow_batch.engine.recovery.history import blocks_from, were_results_kept
 from airflow_batch.engine.state.journal import read_ranges
 from airflow_batch.engine.state.plans import LoopPlan
 from airflow_batch.errors import BatchError
+from airflow_batch.lists.stored import split_lines
 from airflow_batch.services.spilling.database import Database, database
 from airflow_batch.settings import MB
 from airflow_batch.stats import CACHED, SKIPPED, SUCCEEDED
@@ -193,7 +194,7 @@ def key_or_none(item: Any, formula: KeyFormula) -> Any:
 
 def _lines(data: bytes, short_numbers: bool) -> list[bytes]:
     """The items are only stored, so they are left as JSON."""
-    return data.split(b"\n")[:-1]
+    return split_lines(data)
 
 
 def _outcomes(store: Store, plan: LoopPlan, with_results: bool, with_items: bool) -> Iterator[tuple[Any, ...]]:
@@ -207,5 +208,5 @@ def _outcomes(store: Store, plan: LoopPlan, with_results: bool, with_items: bool
                 else:
                     result = encode(work) if (work := block.nested_work.get(position)) else None
                 seed = block.seeds.get(position) or key_seed(plan.folder, index)
-                item = block.items[position] if with_items else None
+                item = block.items[position][:-1] if with_items else None
                 yield index, seed, mark, block.changes.get(position, "added"), item, result

@@ -37,7 +37,7 @@ from airflow_batch.engine.state.nested_log import NestedLogWriter
 from airflow_batch.engine.state.plans import LoopPlan
 from airflow_batch.engine.state.progress import Progress, read_progress, reporting
 from airflow_batch.errors import StoreError
-from airflow_batch.lists.stored import StoredList, decode_block
+from airflow_batch.lists.stored import StoredList, UndecodedItems, decode_block
 from airflow_batch.lists.writing import NO_PUSHDOWNS, ListWriter
 from airflow_batch.pipeline import Stage
 from airflow_batch.stats import PENDING, UNPROCESSED, Counts
@@ -203,7 +203,7 @@ class LoopRange:
         self, state: RangeState, start: int, on_fields: PartialLoop | None = None
     ) -> Generator[RecordBlock, None, None]:
         formula = self._config.formula("key")
-        decode = on_fields.codec.decode if on_fields else decode_block
+        decode = on_fields.codec.decode if on_fields else UndecodedItems if self._plan.skips_most else decode_block
         for block in blocks_from(self._store, self._plan, self._number, state, start, decode):
             for position in block.rejected if formula else ():
                 try:

@@ -57,6 +57,8 @@ class LoopPlan(Plan, omit_defaults=True):
     """The key of a file with a byte for each item, which says what earlier work has settled (see `history`)."""
     inherited: list[Segment] = field(default_factory=list)
     """An entry for each item whose byte in `marks` says so. In format 1, there is one for every item."""
+    skips_most: bool = False
+    """Whether the memory skips so many of the items that it does not pay to decode them all."""
     removed: int = 0
     """How many of the items, at their end, are remembered ones that have vanished."""
     dropped: int = 0
