@@ -13,8 +13,8 @@ from benchmarks.harness import ROOT
 from benchmarks.results import PARTS, table
 
 HEADLINES = {
-    "On Airflow": ("airflow.items", "airflow.chunks", "airflow.json", "airflow.jmespath"),
-    "From the command line": ("cli.json", "cli.polars", "cli.csv"),
+    "On Airflow": ("airflow.items", "airflow.chunks", "airflow.chunks-in-one", "airflow.json", "airflow.json-in-one"),
+    "From the command line": ("cli.json", "cli.polars", "cli.csv", "tables.upsert"),
 }
 
 
