@@ -14,7 +14,8 @@ from airflow_batch.values import Number
 
 declare(
     "now() -> string",
-    "The time in UTC, to the second, such as `2026-01-31T09:30:00Z`. For one time per run, use `run.started_at`.",
+    "The time in UTC, to the second, such as `2026-01-31T09:30:00Z`. A loop without calls may read it once for some "
+    "hundreds of records. For one time per run, use `run.started_at`.",
     ("now() > '2025'", True),
 )
 
