@@ -14,7 +14,7 @@ from benchmarks.pipelines import FILES
 from tests.support.postgres import find_binaries
 
 pytestmark = pytest.mark.slow
-NEEDS = {"cli": "polars", "services": "aws_lambda_powertools"}
+NEEDS = {"cli": "polars", "services": "aws_lambda_powertools", "tables": "dlt", "slow_tables": "dlt"}
 
 
 @pytest.mark.parametrize("part", [part for part in results.PARTS if part != "airflow"])
@@ -23,7 +23,7 @@ def test_all_contenders_agree(part, tmp_path):
         pytest.skip(f"{NEEDS[part]} is not installed: it comes with the extra `bench`")
     if part == "parsing" and not harness.PEERS.exists():
         pytest.skip("dag-factory is not installed: `make bench` does that")
-    if part == "services" and not find_binaries():
+    if part in ("services", "tables", "slow_tables") and not find_binaries():
         pytest.skip("PostgreSQL is not installed")
     options = ["--scale=0.001", "--repeat=1", f"--data={tmp_path}", f"--json={tmp_path / 'rows.json'}"]
     command = [sys.executable, "-m", "benchmarks", part, *options]
