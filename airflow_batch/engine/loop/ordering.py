@@ -56,7 +56,8 @@ class KeyOrder:
                 heapq.heappush(self._ready, (block.start + position, block, value))
             else:
                 queue.append((block.start + position, block, value))
-        block.exhausted, self._backlog = True, queue if queue and len(values) > 1 else ()
+        self._backlog = queue if queue and len(values) > 1 else ()
+        block.exhausted = True
 
     def take(self) -> tuple[RecordBlock, int] | None:
         """The earliest record that may begin."""

@@ -71,7 +71,7 @@ class _Rewriter:
                 operation = Assign(name, self._reading(with_checks(tree)))
             case Gate(condition) if spec.into is None and not self._is_read(bound):
                 operation = Gate(self._reading(with_checks(condition)))
-            case Compute(tree) if not self.holds_record or not (bound.stage.sets_value or spec.into is not None):
+            case Compute(tree) if not self.holds_record or (spec.into is None and not bound.stage.sets_value):
                 operation = Compute(self._reading(with_checks(tree)))
             case Compute(tree) if when is None and bound.stage.sets_value:
                 operation = self._on_record(bound, with_checks(tree))

@@ -64,15 +64,16 @@ def _from_earlier_work(run: Run, stage: Stage, config: ForEach, plan: LoopPlan, 
         check_can_take_over(run, plan.ledger)
     with ExitStack() as stack:
         ledger = stack.enter_context(open_takeover(run, plan.ledger)) if plan.ledger else None
+        others = None
         if ledger and not run.manifest.was_restarted:
             ledger.absorb()
-        takes_over = bool(ledger and ledger.head.layers) and not run.manifest.was_restarted
-        if key or earlier or takes_over:
+            others = ledger if ledger.head.layers else None
+        if key or earlier or others:
             tables = ledger.tables if ledger else stack.enter_context(open_tables(run.store))
             matcher = Matcher(tables, plan, key, collects_results=config.collect_results)
-            if ledger and takes_over:
+            if others:
                 log.info("The watermark was held back, so loop %r takes over what earlier runs have done.", stage.id)
-                _take_over(ledger, sequence_of(run), matcher, plan, earlier)
+                _take_over(others, sequence_of(run), matcher, plan, earlier)
             else:
                 matcher.match_redrive(earlier, None, guards_effects=plan.has_effects)
         if ledger:

@@ -154,9 +154,8 @@ class Ledger:
         """
         oldest = max((each for each in self.head.with_new_items if each < sequence), default=0)
         passed = [each for each, moved_at in self.head.moved_at.items() if moved_at <= sequence]
-        return f"""(
-            FROM (FROM {self.successes()} UNION ALL FROM {self.attempts()})
-            WHERE sequence >= {oldest} AND NOT list_contains({passed}::BIGINT[], sequence))"""
+        stands = f"sequence >= {oldest} AND NOT list_contains({passed}::BIGINT[], sequence)"
+        return f"(FROM {self._all_rows()} WHERE {stands})"
 
     def rewrite(self, changes: str = "key AS key", keep: str = "true") -> None:
         """Applies SQL's `REPLACE (changes)` to all rows, and drops those for which `keep` is false."""
@@ -177,6 +176,9 @@ class Ledger:
         self.store.delete(f"{self.folder}/head.json")
         self.store.delete(self.folder)
         self.head = Head()
+
+    def _all_rows(self) -> str:
+        return f"(FROM {self.successes()} UNION ALL FROM {self.attempts()})"
 
     def _latest(self, first: int, condition: str, replaced_by: str) -> str:
         layers = [self._table(layer) for layer in self.head.layers[first:]]
@@ -208,12 +210,12 @@ class Ledger:
             return rows
         if is_memory:  # What a later run has sent stays the latest.
             return f"FROM ({rows}) ANTI JOIN (FROM {self.successes()} WHERE sequence > {sequence}) USING (key)"
-        known = f"FROM {self.successes()} UNION ALL FROM {self.attempts()}"
+        known = f"SELECT key, max(sequence) AS latest FROM {self._all_rows()} GROUP BY key"
         # An item that only an older run's redrive has brought, such as a mended row, is as new as any.
         return f"""
             SELECT * EXCLUDE (latest)
                 REPLACE (greatest(sequence, coalesce(latest, {self.head.latest_sequence})) AS sequence)
-            FROM ({rows}) LEFT JOIN (SELECT key, max(sequence) AS latest FROM ({known}) GROUP BY key) USING (key)"""
+            FROM ({rows}) LEFT JOIN ({known}) USING (key)"""
 
     def _merge(self, first: int, changes: str = "key AS key", keep: str = "true") -> None:
         now, head = time.time(), self.head
