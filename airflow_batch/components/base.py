@@ -213,6 +213,10 @@ class StageContext:
     """The traits of its config, with the stage's own `effects` if it has that key."""
     state: StageState | None = None
     """Given to a stage that runs outside any loop in a pipeline's run."""
+    left_out: int = 0
+    """Outside a loop, how many records the stages before this one have left out as failed. Its lists may lack them."""
+    as_of: str | None = None
+    """Outside a loop, the time that the run's data stands for: the end of its data interval, or else its start."""
     progress: Callable[[int, int | None], None] = lambda done, total: None
     """Outside a loop, shows people how many records are done, and of how many if that is known."""
 

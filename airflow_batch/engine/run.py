@@ -63,6 +63,15 @@ class Run(StoredRun):
         has_long_lists = any(packed and packed.lists for report in reports.values() for packed in report.values())
         return Scope(roots, stages, has_long_lists=has_long_lists)
 
+    def left_out_before(self, stage: Stage) -> dict[str, int]:
+        """The stages that this one depends on whose outputs may lack records, with how many have failed in each."""
+        counts = {
+            earlier.id: max(outcome.failed_records + outcome.inner_failures, bool(outcome.error))
+            for earlier in self.pipeline.upstream(stage)
+            if (outcome := self.outcome(earlier.id))
+        }
+        return {stage_id: count for stage_id, count in counts.items() if count}
+
     def fingerprint(self, stage: Stage) -> str:
         """Changes when anything changes that the stage's work depends on."""
         if self.manifest.format == 1:

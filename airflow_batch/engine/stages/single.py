@@ -37,6 +37,8 @@ class SingleRunner(StageRunner):
                     run.scope(trees_of(stage)),
                     Runtime(run.pipeline.folder, lists),
                     state=StageState(self.store, f"{self.folder}/state"),
+                    left_out=sum(run.left_out_before(stage).values()) if stage.has_effects else 0,
+                    as_of=run.manifest.schedule.data_interval_end or run.manifest.started_at,
                     progress=CallProgress(self.store, attempt.folder).publish,
                 )
             if report.failures:
