@@ -4,11 +4,13 @@ A number is an `int`, a `float` that stands for its shortest spelling, or a `Dec
 """
 
 import math
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from decimal import Decimal, InvalidOperation
+from collections.abc import Callable, Iterable, Iterator
+from contextvars import Context, ContextVar
+from decimal import HAVE_CONTEXTVAR, Decimal, InvalidOperation
 from itertools import accumulate, chain, islice
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 
 import msgspec
 
@@ -145,8 +147,62 @@ def decimal_json(number: Decimal) -> msgspec.Raw:
     return msgspec.Raw(f"{number:f}")
 
 
-_encoder = msgspec.json.Encoder(enc_hook=_expand, decimal_format=decimal_json)
-encode, encode_lines = _encoder.encode, _encoder.encode_lines
+class Encoder:
+    """Writes JSON in which a `Decimal` is a number with all its digits, and without an exponent.
+
+    The msgspec that Airflow pins has no hook for a `Decimal`, and searching all output for one would slow every list
+    down. But writing one consults the `decimal` context, which Python creates on first use and keeps in a context
+    variable. So each call runs in an empty `Context`, and has met no `Decimal` if that is still empty afterwards.
+    """
+
+    def __init__(self, enc_hook: Callable[[Any], Any] | None = None, order: Literal["sorted"] | None = None) -> None:
+        encoder = msgspec.json.Encoder(enc_hook=enc_hook, order=order, decimal_format="number")
+        self._encode, self._encode_lines = encoder.encode, encoder.encode_lines
+
+    def encode(self, value: Any) -> bytes:
+        json = (context := _new_context()).run(self._encode, value)
+        return _without_exponents(json) if context else json
+
+    def encode_lines(self, items: Iterable[Any]) -> bytes:
+        return self.encode_block(items)[0]
+
+    def encode_value(self, value: Any) -> tuple[bytes, bool]:
+        """The value's JSON, and whether floats hold all its numbers."""
+        json = (context := _new_context()).run(self._encode, value)
+        return (_without_exponents(json), False) if context else (json, True)
+
+    def encode_block(self, items: Iterable[Any]) -> tuple[bytes, bool]:
+        """The items as JSON Lines, and whether floats hold all their numbers."""
+        lines = (context := _new_context()).run(self._encode_lines, items)
+        return (_without_exponents(lines), False) if context else (lines, True)
+
+
+def _used_context() -> Context:
+    """Stands in for an empty one on a Python whose `decimal` does not use context variables."""
+    (context := Context()).run(ContextVar[bool]("used").set, True)
+    return context
+
+
+_new_context: Callable[[], Context] = Context if HAVE_CONTEXTVAR else _used_context
+_TEXT_OR_ODD_DECIMAL = re.compile(rb'"(?:[^"\\]++|\\.)*+"|((?<![\d.])[\d.]++E[-+]\d+|s?NaN|-?Infinity)')
+
+
+def _without_exponents(json: bytes) -> bytes:
+    """Rewrites the decimals that `str` has spelled with an exponent, and refuses those that are not finite."""
+
+    def plain(found: re.Match[bytes]) -> bytes:
+        if not found[1]:
+            return found[0]
+        if not (number := Decimal(found[1].decode())).is_finite():
+            raise ValueError(f"{number} is not a finite number")
+        return f"{number:f}".encode()
+
+    is_doubtful = b"E-" in json or b"E+" in json or b"NaN" in json or b"Infinity" in json
+    return _TEXT_OR_ODD_DECIMAL.sub(plain, json) if is_doubtful else json
+
+
+_encoder = Encoder(_expand)
+encode, encode_lines, encode_block = _encoder.encode, _encoder.encode_lines, _encoder.encode_block
 
 
 class LongNumberError(Exception):
@@ -169,17 +225,6 @@ def may_have_long_numbers(json: bytes) -> bool:
     shapes = json.translate(_NUMBER_SHAPES)
     # For short patterns, `rfind` is about three times as fast as `in`.
     return shapes.rfind(b"0000000000000000") >= 0 or shapes.rfind(b"e-000") >= 0
-
-
-_short_encoder = msgspec.json.Encoder(enc_hook=_expand, decimal_format=refuse_long_number)
-
-
-def encode_block(block: list[Any]) -> tuple[bytes, bool]:
-    """The items as JSON Lines, and whether floats hold all their numbers."""
-    try:
-        return _short_encoder.encode_lines(block), True
-    except LongNumberError:
-        return encode_lines(block), False
 
 
 def floats_suffice(json: bytes) -> bool:
@@ -225,7 +270,7 @@ def _abridge(value: Any) -> Any:
     return list(islice(value, 50)) if isinstance(value, LazyList) else repr(value)
 
 
-_abridging_encoder = msgspec.json.Encoder(enc_hook=_abridge, decimal_format=decimal_json)
+_abridging_encoder = Encoder(_abridge)
 
 
 def kind_of(value: Any) -> str:

@@ -4,6 +4,7 @@ from decimal import Decimal
 
 import pytest
 
+from airflow_batch import values
 from airflow_batch.errors import BatchError
 from airflow_batch.expressions import growth
 from airflow_batch.formats.foreign import interval
@@ -100,3 +101,18 @@ def test_a_variable_that_keeps_doubling_meets_the_limit(tmp_path, monkeypatch):
 )
 def test_intervals(parts, text):
     assert interval(*parts) == text
+
+
+@pytest.mark.parametrize("digits", ["0.12345678901234567891", "-0.000000001234567890123456789", "1E+3", "0E-10"])
+def test_a_decimal_is_noticed_and_written_without_an_exponent(digits):
+    text = 'NaN \\" 1E-9'
+    plain = b'["NaN \\\\\\" 1E-9",1e-9,%s]' % f"{Decimal(digits):f}".encode()
+    assert values.encode([text, 1e-9, Decimal(digits)]) == plain
+    assert values.encode_block([[text, 1e-9, Decimal(digits)]]) == (plain + b"\n", False)
+    assert values.encode_block([text, 1e-9, 10**30])[1]
+
+
+@pytest.mark.parametrize("word", ["NaN", "-Infinity"])
+def test_a_decimal_that_is_not_finite_is_refused(word):
+    with pytest.raises(ValueError, match=word):
+        values.encode({"a": Decimal(word)})

@@ -2,6 +2,7 @@
 
 import sys
 from importlib import import_module
+from typing import Annotated
 
 import typer
 
@@ -26,11 +27,25 @@ _COMMANDS = {
 }
 
 
+def _print_version(is_wanted: bool) -> None:
+    if is_wanted:
+        from importlib.metadata import version
+
+        print(f"airflow-batch {version('airflow-batch')}")
+        raise typer.Exit
+
+
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
+) -> None:
+    """The options that come before a command's name."""
+
+
 def application(wanted: str = "") -> typer.Typer:
     """With the `wanted` command alone, which spares importing the others; or with all, if there is no such command."""
     app = typer.Typer(
         help="Per-record batch processing for Apache Airflow, from a JSON or YAML file.",
-        callback=lambda: None,  # Without one, typer would not expect the name of its only command.
+        callback=_options,
         no_args_is_help=True,
         add_completion=False,
         pretty_exceptions_enable=False,

@@ -12,7 +12,6 @@ from contextlib import closing, contextmanager, suppress
 from hashlib import blake2b, sha256
 from typing import Any
 
-import msgspec
 import sqlalchemy as sa
 from sqlalchemy.exc import IntegrityError
 
@@ -21,11 +20,11 @@ from airflow_batch.services.sql.database import Database
 from airflow_batch.services.sql.errors import SqlConflictError, SqlError
 from airflow_batch.store import PendingFile, Store
 from airflow_batch.store.base import key_part
-from airflow_batch.values import decimal_json
+from airflow_batch.values import Encoder
 
 RECEIPTS = "_airflow_batch_loads"
 
-_encode_sorted = msgspec.json.Encoder(order="sorted", decimal_format=decimal_json).encode_lines
+_encode_sorted = Encoder(order="sorted").encode_lines
 
 
 class AppendLog:
