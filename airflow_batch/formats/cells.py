@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from datetime import date, datetime
+from datetime import date, datetime, time
 from decimal import Decimal
 from functools import lru_cache
 from typing import Any
@@ -12,9 +12,9 @@ import msgspec
 
 from airflow_batch import dates
 from airflow_batch.columns import Column
-from airflow_batch.formats.findings import COMMA, POINT, TRUSTED_POINT, common_type
+from airflow_batch.formats.findings import COMMA, CURRENCY, POINT, TRUSTED_POINT, common_type
 from airflow_batch.formats.foreign import to_json
-from airflow_batch.formats.options import ColumnType
+from airflow_batch.formats.options import TEMPORAL, ColumnType, declared_column
 from airflow_batch.values import (
     EXACT_DECODER,
     MAX_DIGITS,
@@ -53,6 +53,17 @@ def _number_pattern(decimal: str, grouping: str) -> re.Pattern[str]:
 
 _NUMBERS = {".": _number_pattern(".", ","), ",": _number_pattern(",", ".")}
 _ACCOUNTING_NEGATIVE = re.compile(r"\( *(.+?) *\)|(.+?) ?-")
+_NO_CENTS = re.compile(r"(?<=\d[.,])[-\u2013\u2014]+$")
+"""Prices are written as 49,- in much of Europe, where that dash is no minus."""
+_CURRENCY = (
+    "[A-Z]{0,3}[$£¥฿\u20a0-\u20c0\uffe5]|kr\\.?|zł|Kč|AED|AUD|BRL|CAD|CHF|CNY|CZK|DKK|EUR|GBP|HKD|HUF|IDR|ILS|INR|JPY|KRW"
+    "|MXN|MYR|NOK|NZD|PHP|PLN|RON|RUB|SAR|SEK|SGD|THB|TRY|TWD|UAH|USD|ZAR"
+)
+_AMOUNTS = (
+    re.compile(rf"([-+(]?)\s*({_CURRENCY})\s*(.+)"),
+    re.compile(rf"(.*?\S)\s{{0,3}}({_CURRENCY})([-)]?)"),
+)
+"""Each finds what stands before the currency, the currency, and what stands after it."""
 _THOUSANDS_OR_NOT = re.compile(r"[.,]\d{3}(?!\d)")
 _SURE_POINT = re.compile(r"\.(?!\d{3}(?!\d))|(?<![0-9])0\.|\d{4}\.")
 _WHOLE_SECONDS = re.compile(r"(\d{4}-\d\d-\d\d)[T ]((?:[01]\d|2[0-3]):\d\d:\d\d)(Z|\+\d\d:[0-5]\d|)", re.ASCII)
@@ -72,14 +83,15 @@ class Cells:
         self.kind, self._decimal, self._date_format = kind, decimal, date_format
         self._trusts_point = trusts_point and kind == "number"  # Among integers, 1.000 may well be a thousand.
         self.conventions: dict[str, str] = {}
-        """The first cell that showed each decimal mark, or each order of day and month."""
-        self.column = None if kind == "date" else Column(kind)
-        """The type of the values so far. A `date` column has none until it has shown days or times."""
+        """The first cell that showed each decimal mark, each currency, or each order of day and month."""
+        self.column = None if kind in TEMPORAL else declared_column(kind)
+        """The type of the values so far. A column of dates or times has none until it has shown a value."""
         parsers: dict[str, Callable[[str], Any]] = {
             "integer": self._integer,
             "number": self._number,
             "boolean": _boolean,
             "date": self._date,
+            "datetime": self._date,
             "string": str,
         }
         # A column often repeats few values, dates and flags above all.
@@ -93,7 +105,7 @@ class Cells:
             return to_text(to_json(value)).strip() or None
         if type(value) is str:
             return self._parse(value)
-        if self.kind == "date" and isinstance(value, date):
+        if self.kind in TEMPORAL and isinstance(value, date):
             return self._iso(value)
         if self.kind in _JSON_ARRAYS and type(value) in NUMBERS:
             number = to_json(value)
@@ -131,7 +143,7 @@ class Cells:
         """The number as Python spells it."""
         if len(text) > MAX_DIGITS:
             raise CellError(text, "is too long for a number")
-        plain = text.replace("\u2212", "-")
+        plain, currency = _without_currency(text.replace("\u2212", "-"))
         if negative := _ACCOUNTING_NEGATIVE.fullmatch(plain):
             plain = f"-{negative[1] or negative[2]}"
         found = {
@@ -143,11 +155,13 @@ class Cells:
                 raise CellError(text, "is not a number", "if it stands for no value, list it in null_values")
             raise CellError(text, "is not a number" + (f" with decimal {self._decimal!r}" if self._decimal else ""))
         if len(readings) > 1:
-            if not (self._trusts_point and "." in text):
+            if currency or not (self._trusts_point and "." in text):  # Few prices have three decimal places.
                 raise CellError(text, f"may be {' or '.join(readings)}", 'give decimal, as "." or ","')
             self.conventions.setdefault(TRUSTED_POINT, text)
         elif len(found) == 1 and not self._decimal:
             self.conventions.setdefault(POINT if "." in found else COMMA, text)
+        if currency:
+            self.conventions.setdefault(CURRENCY + currency, text)
         return readings[0]
 
     def _number(self, text: str) -> Number:
@@ -191,6 +205,8 @@ class Cells:
 
     def _iso(self, moment: date, further_digits: str = "") -> str:
         """Python's times end at microseconds, so the digits beyond those are put into the text."""
+        if self.kind == "datetime" and not isinstance(moment, datetime):
+            moment = datetime.combine(moment, time())
         text, column = moment.isoformat(), _DAY
         if isinstance(moment, datetime):
             column = Column("timestamptz" if moment.tzinfo else "timestamp", 9 if further_digits else None)
@@ -226,6 +242,16 @@ def _date_advice(text: str) -> str:
 
 def _or_null(parse: Callable[[str], Any]) -> Callable[[str], Any]:
     return lambda text: None if (bare := text.strip()).lower() in ("", "null") else parse(bare)
+
+
+def _without_currency(text: str) -> tuple[str, str | None]:
+    """The number in an amount, and its currency if it has one."""
+    for pattern in _AMOUNTS:
+        if found := pattern.fullmatch(text):
+            number = found[1] + found[3]
+            # A spreadsheet's accounting format shows zero as a dash.
+            return "0" if number == "-" else _NO_CENTS.sub("00", number), found[2]
+    return _NO_CENTS.sub("00", text), None
 
 
 def _respelled(number: re.Match[str]) -> str:

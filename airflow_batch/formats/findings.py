@@ -18,6 +18,8 @@ Findings = Mapping[str, Any]
 POINT, COMMA = "point", "comma"
 TRUSTED_POINT = "trusted point"
 """A number such as 1.250, whose point was taken for the decimal mark though it might group thousands."""
+CURRENCY = "currency "
+"""Followed by a currency's sign, it names the convention of the amounts that have that sign."""
 NO_TABLE: Findings = {"no table": True}
 """The finding of a file whose records may have any keys."""
 
@@ -25,6 +27,7 @@ _RIVALS = {
     (POINT, COMMA): 'whose decimal marks differ. Give decimal, as "." or ","',
     ("day first", "month first"): "whose days and months are in different orders. Give date_format",
 }
+_TWO_CURRENCIES = "which are in different currencies. To keep their signs, declare the column a string"
 _NUMERIC = ("integer", "decimal", "number")
 
 
@@ -50,9 +53,11 @@ def of_conventions(path: str, name: str, conventions: Mapping[str, str], is_whol
     entries = {convention: [path, name, convention, text[:100]] for convention, text in conventions.items()}
     if not is_whole_file or rival_cells(conventions):
         return {f"convention {encode(entry[:3]).decode()}": entry for entry in entries.values()}
-    # A whole file that agrees with itself matters only to the numbers that other files leave in doubt.
+    # A whole file that agrees with itself matters only to the numbers that other files leave in doubt, and to
+    # their amounts, which may be in another currency.
     wanted = (COMMA,) if POINT in entries else (COMMA, TRUSTED_POINT)
-    return {f"convention {convention}": entries[convention] for convention in wanted if convention in entries}
+    found = {f"convention {convention}": entries[convention] for convention in wanted if convention in entries}
+    return found | {f"convention {currency} {name}": entries[currency] for currency in _currencies(conventions)}
 
 
 def columns_in(findings: Findings) -> Columns | None:
@@ -87,8 +92,8 @@ def common_type(one: Column, other: Column) -> Column:
 
 def rival_cells(conventions: Mapping[str, str]) -> tuple[str, str] | None:
     """If a column shows two conventions that exclude each other: a cell of each, and what to tell the user."""
-    for rivals, advice in _RIVALS.items():
-        if all(rival in conventions for rival in rivals):
+    for rivals, advice in (*_RIVALS.items(), (_currencies(conventions)[:2], _TWO_CURRENCIES)):
+        if len(rivals) == 2 and all(rival in conventions for rival in rivals):
             return " and ".join(preview(conventions[rival], 60) for rival in rivals), advice
     return None
 
@@ -102,6 +107,15 @@ def conflict_in(findings: Findings) -> FileError | None:
     for (path, name), seen in ordered:
         if rivals := rival_cells(seen):
             return FileError(f"{path}: the column {name!r} has both {', '.join(rivals)}.")
+    amounts: dict[str, tuple[str, str, str]] = {}
+    for (path, name), seen in ordered:
+        for currency in _currencies(seen):
+            first_currency, first_path, first = amounts.setdefault(name, (currency, path, seen[currency]))
+            if currency != first_currency:
+                return FileError(
+                    f"The column {name!r} has {preview(first, 60)} in {first_path} and {preview(seen[currency], 60)} "
+                    f"in {path}, {_TWO_CURRENCIES}."
+                )
     commas = [(*place, seen[COMMA]) for place, seen in ordered if COMMA in seen]
     for (path, name), seen in ordered if commas else ():
         if TRUSTED_POINT in seen and POINT not in seen:
@@ -113,6 +127,10 @@ def conflict_in(findings: Findings) -> FileError | None:
                 'Give decimal, as "." or ",".'
             )
     return None
+
+
+def _currencies(conventions: Mapping[str, str]) -> list[str]:
+    return [convention for convention in conventions if convention.startswith(CURRENCY)]
 
 
 def _entries(findings: Findings, topic: str) -> Iterator[Any]:

@@ -4,13 +4,22 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from airflow_batch.columns import Column
+
 FormatName = Literal["json", "jsonl", "csv", "tsv", "parquet", "xlsx"]
 """The formats that can be both read and written."""
 ReadFormatName = Literal[FormatName, "lines", "xml"]
-ColumnType = Literal["string", "integer", "number", "boolean", "date"]
+ColumnType = Literal["string", "integer", "number", "boolean", "date", "datetime"]
+TEMPORAL = ("date", "datetime")
+"""The declared types whose columns take their exact type from their values: days, or times with or without a zone."""
 
 Part = dict[str, Any]
 """JSON with which a format's `plan` tells its `read` what piece of a file to read."""
+
+
+def declared_column(kind: ColumnType) -> Column:
+    """The type of a declared column, before any of its values is seen."""
+    return Column("timestamp" if kind == "datetime" else kind)
 
 
 @dataclass(frozen=True)

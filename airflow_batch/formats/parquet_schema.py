@@ -1,18 +1,24 @@
 """The Parquet type of each column: the one that its source gave it, or else the one that holds all its values."""
 
 import re
+from collections.abc import Iterator, Mapping
 from decimal import Decimal
-from itertools import chain, repeat
+from itertools import chain, count, repeat
 from typing import Any
 
 import pyarrow as pa
 
 from airflow_batch import dates
 from airflow_batch.columns import Column
+from airflow_batch.errors import LimitError
 from airflow_batch.formats.arrow_types import MAX_DECIMAL_DIGITS, arrow_type_of, decimal_type
-from airflow_batch.formats.options import ColumnType
-from airflow_batch.formats.records import UnwritableError
+from airflow_batch.formats.options import TEMPORAL, ColumnType, declared_column
+from airflow_batch.formats.records import Declared, UnwritableError
 from airflow_batch.values import NUMBERS, as_decimal, kind_of
+
+MAX_KEYS = 4096
+"""Of records whose columns are neither known nor declared, at all depths together. Each key costs memory in each row,
+whether or not the row has it."""
 
 _NULL = type(None)
 _SCALARS = {str: pa.string(), bool: pa.bool_(), int: pa.int64(), float: pa.float64()}
@@ -26,8 +32,9 @@ class Shape:
     is_fixed = False
     """Its type does not depend on the values."""
 
-    def __init__(self, place: str, kind: type | None = None) -> None:
-        self._place = place
+    def __init__(self, place: str, kind: type | None = None, keys: Iterator[int] | None = None) -> None:
+        """`keys` counts the keys of the whole file, so all of its shapes share it."""
+        self._place, self._keys = place, keys or count(1)
         self._kinds: set[type] = {kind} if kind else set()
         self._members: dict[str, Shape] = {}
         self._least = self._most = self._whole_digits = self._scale = 0
@@ -64,7 +71,10 @@ class Shape:
         return Decimal in self._kinds or self._least < -limit or self._most >= limit
 
     def _member(self, key: str, step: str) -> "Shape":
-        return self._members.get(key) or self._members.setdefault(key, Shape(self._place + step))
+        if key not in self._members:
+            _count_key(self._keys, self._place + step)
+            self._members[key] = Shape(self._place + step, keys=self._keys)
+        return self._members[key]
 
     def needs_second_pass(self) -> bool:
         """Whether some numbers went by before it was known that their digits must be counted."""
@@ -112,10 +122,11 @@ class _Known(Shape):
 
 
 class _Dates(Shape):
-    """A column that is declared a `date` holds days, unless some have a time of day, with or without a zone."""
+    """A declared column of days or of times. Its values tell whether there are times, and whether those have a zone."""
 
-    def __init__(self, place: str) -> None:
+    def __init__(self, place: str, declared: ColumnType) -> None:
         super().__init__(place)
+        self._declared = declared
         self._are_zoned: set[bool] = set()
         self._has_nanoseconds = False
 
@@ -127,7 +138,7 @@ class _Dates(Shape):
     def arrow_type(self) -> Any:
         if len(self._are_zoned) > 1:
             raise self.refusal("holds times with a zone and times without one")
-        if not self._are_zoned:
+        if not self._are_zoned and self._declared == "date":
             return pa.date32()
         return pa.timestamp("ns" if self._has_nanoseconds else "us", "UTC" if True in self._are_zoned else None)
 
@@ -135,10 +146,27 @@ class _Dates(Shape):
         return True  # Arrow refuses a text that its type cannot hold.
 
 
-def shape_of(name: str, declared: ColumnType | None, known: Column) -> Shape:
+def shapes_of(columns: Declared, known: Mapping[str, Column]) -> dict[str, Shape]:
+    """The shape of each column of one file."""
+    keys = count(1)
+    for name in (name for name, declared in columns.items() if not declared and name not in known):
+        _count_key(keys, name)
+    return {name: shape_of(name, declared, known.get(name, Column()), keys) for name, declared in columns.items()}
+
+
+def _count_key(keys: Iterator[int], place: str) -> None:
+    if next(keys) > MAX_KEYS:
+        raise LimitError(
+            f"The records have more than {MAX_KEYS:,} distinct keys, such as {place!r}, and each would be a column in "
+            "Parquet. If the keys are data, such as ids, turn their object into a list, or declare it as a string in "
+            "columns."
+        )
+
+
+def shape_of(name: str, declared: ColumnType | None, known: Column, keys: Iterator[int] | None = None) -> Shape:
     """What is known of a column before any of its values is seen. A declared `number` leaves a decimal as it is."""
-    if declared == "date":
-        return _Dates(name)
-    column = known if not declared or (declared, known.type) == ("number", "decimal") else Column(declared)
+    if declared and declared in TEMPORAL:
+        return _Dates(name, declared)
+    column = known if not declared or (declared, known.type) == ("number", "decimal") else declared_column(declared)
     arrow_type = arrow_type_of(column)
-    return Shape(name, _NUMERIC.get(column.type)) if arrow_type is None else _Known(name, arrow_type)
+    return Shape(name, _NUMERIC.get(column.type), keys) if arrow_type is None else _Known(name, arrow_type)

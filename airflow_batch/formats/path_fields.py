@@ -11,19 +11,19 @@ from airflow_batch.formats import findings
 from airflow_batch.formats.cells import CellError, Cells
 from airflow_batch.formats.chunk import Chunk
 from airflow_batch.formats.files import FileError
-from airflow_batch.formats.options import ReadOptions
+from airflow_batch.formats.options import ReadOptions, declared_column
+from airflow_batch.formats.paths import NULL_FOLDER
 from airflow_batch.values import decode_lines, encode, encode_lines, preview
 
-_NULL_FOLDER = "__HIVE_DEFAULT_PARTITION__"
 _EMPTY_OBJECT = re.compile(rb"\{\s*\}\n")
 
 
 def folder_columns(path: str, pattern: str) -> dict[str, str]:
-    """The name and text of each folder such as `month=3` that a wildcard of the pattern has matched."""
+    """The name and the escaped text of each folder such as `month=3` that a wildcard of the pattern has matched."""
     spelt_out = set(pattern.split("/"))
     matched = (name for name in path.split("/")[:-1] if spelt_out.isdisjoint((name, glob.escape(name))))
     pairs = (name.partition("=") for name in matched)
-    return {unquote(name): unquote(text) for name, sign, text in pairs if name and sign}
+    return {unquote(name): text for name, sign, text in pairs if name and sign}
 
 
 class PathFields:
@@ -33,14 +33,15 @@ class PathFields:
         self._path, self._path_as = path, path_as
         self._values: dict[str, Any] = {}
         self._columns: dict[str, Column] = {}
-        for name, text in folders.items():
-            cells = Cells((options.columns or {}).get(name, "string"), options.decimal, options.date_format)
+        for name, escaped in folders.items():
+            kind, text = (options.columns or {}).get(name), unquote(escaped)
+            cells = Cells(kind or "string", options.decimal, options.date_format)
             try:
-                is_null = text == _NULL_FOLDER or text in (options.null_values or ())
-                self._values[name] = None if is_null else cells.convert(text)
+                is_null = escaped == NULL_FOLDER or text in (options.null_values or ())
+                self._values[name] = None if is_null else cells.convert(text) if kind else text
             except CellError as error:
                 raise FileError(f"{path}: in the folder that gives the column {name!r}, {error}.") from None
-            self._columns[name] = cells.column or Column("date")
+            self._columns[name] = cells.column or declared_column(cells.kind)
         if path_as:
             self._values[path_as], self._columns[path_as] = path, Column("string")
         self._keys = list(map(encode, self._values))

@@ -8,6 +8,12 @@ from typing import Any
 from airflow_batch.errors import BatchError
 from airflow_batch.values import kind_of, preview, to_text
 
+NULL_FOLDER = "__HIVE_DEFAULT_PARTITION__"
+"""What stands for null in a folder such as `month=3`."""
+
+_ESCAPED_BY_HIVE = re.compile(rf"""[\x00-\x1f\x7f"#%'*/:=?\\{{\[\]^]|^_(?={NULL_FOLDER[1:]}$)""")
+"""The last case keeps a text that looks like null from being read as null."""
+
 
 class PathError(BatchError):
     """A value cannot stand where a path's template puts it."""
@@ -17,7 +23,7 @@ class Name:
     """A value that must stay within one name of a path, as an item's must. It may not add a folder, or leave one."""
 
     def __init__(self, value: Any) -> None:
-        self.text = _text_of(value)
+        self.value = value
 
 
 def is_url(path: str) -> bool:
@@ -26,7 +32,10 @@ def is_url(path: str) -> bool:
 
 def join_path(pieces: list[tuple[Any, bool]]) -> str:
     """The path of these pieces of text and values. A value that starts it is its base, and may lead anywhere."""
-    texts = [_text_of(piece) if is_value else piece for piece, is_value in pieces]
+    texts = [
+        _escaped(pieces, place) if _is_in_column_folder(pieces, place) else _text_of(piece)
+        for place, (piece, _) in enumerate(pieces)
+    ]
     path, start = "".join(texts), 0
     for text, (piece, is_value) in zip(texts, pieces, strict=True):
         stop = start + len(text)
@@ -57,9 +66,30 @@ def join_pattern(pieces: list[tuple[Any, bool]]) -> str:
     return "".join(glob.escape(_text_of(piece)) if is_value else piece for piece, is_value in pieces)
 
 
+def _around(pieces: list[tuple[Any, bool]], place: int) -> tuple[str, str]:
+    """The template before and after a piece, with `{}` for each value."""
+    texts = ["{}" if is_value else piece for piece, is_value in pieces]
+    return "".join(texts[:place]), "".join(texts[place + 1 :])
+
+
+def _is_in_column_folder(pieces: list[tuple[Any, bool]], place: int) -> bool:
+    """Whether a piece is an item's value in a folder of the form `name=value`, which readers take for a column."""
+    if not isinstance(pieces[place][0], Name):
+        return False
+    before, after = _around(pieces, place)
+    return "=" in before.rpartition("/")[2][1:] and "/" in after
+
+
+def _escaped(pieces: list[tuple[Any, bool]], place: int) -> str:
+    name, (before, after) = pieces[place][0], _around(pieces, place)
+    if name.value is None and before.endswith("=") and after.startswith("/"):
+        return NULL_FOLDER
+    return _ESCAPED_BY_HIVE.sub(lambda found: f"%{ord(found[0]):02X}", _text_of(name))
+
+
 def _text_of(value: Any) -> str:
     if isinstance(value, Name):
-        return value.text
+        value = value.value
     if kind_of(value) in ("null", "array", "object"):
         raise PathError(f"A value in a path must be text or a number, but is {preview(value)}.")
     return to_text(value)

@@ -41,6 +41,7 @@ _ALREADY: dict[str, set[type]] = {
     "number": {*NUMBERS, _NULL},
     "boolean": {bool, _NULL},
     "date": {_NULL},
+    "datetime": {_NULL},
 }
 
 

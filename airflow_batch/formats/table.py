@@ -14,7 +14,7 @@ from airflow_batch.formats.cells import CellError, Cells
 from airflow_batch.formats.chunk import Chunk, Malformed
 from airflow_batch.formats.foreign import to_json
 from airflow_batch.formats.headers import AMOUNT, Names, are_field_names
-from airflow_batch.formats.options import ReadOptions
+from airflow_batch.formats.options import ReadOptions, declared_column
 from airflow_batch.values import NotJSONError, encode_lines
 
 Problems = dict[int, str | None]
@@ -132,7 +132,7 @@ class Table:
                     tentative.add(name)
             elif cells:
                 found |= findings.of_conventions(self._path, name, cells.conventions, is_whole_file)
-                columns[name] = cells.column or Column("date")
+                columns[name] = cells.column or declared_column(cells.kind)
                 if not cells.column:
                     tentative.add(name)
             elif isinstance(stored, Column):

@@ -2,14 +2,17 @@ from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
 from uuid import UUID
 
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from airflow_batch.formats.cells import CellError, Cells
+from airflow_batch.formats.files import FileError
 from airflow_batch.formats.findings import COMMA, POINT
 from airflow_batch.formats.foreign import to_json
 from airflow_batch.values import NotJSONError
+from tests.support.files import cut_small, records, write
 
 
 @pytest.mark.parametrize(
@@ -34,6 +37,23 @@ from airflow_batch.values import NotJSONError
         ("number", "12.345.678.901.234.567,89", {}, Decimal("12345678901234567.89")),
         ("date", "2026-01-02 10:00:00.00000012Z", {}, "2026-01-02T10:00:00.000000120+00:00"),
         ("date", "1772359200", {"date_format": "%s"}, "2026-03-01T10:00:00+00:00"),
+        ("number", "$1,249.50", {}, 1249.5),
+        ("number", "1.249,50\u00a0€", {}, 1249.5),
+        ("number", "-$3.00", {}, -3.0),
+        ("number", "$-3.00", {}, -3.0),
+        ("number", "($3.00)", {}, -3.0),
+        ("number", " $   (3.00)", {}, -3.0),
+        ("number", "(3,00 €)", {}, -3.0),
+        ("number", "3,00- €", {}, -3.0),
+        ("number", " $ -   ", {}, 0),
+        ("number", "R$ 1.249,50", {}, 1249.5),
+        ("number", "CHF 1'249.50", {}, 1249.5),
+        ("number", "12,50 zł", {}, 12.5),
+        ("number", "€ 49,-", {}, 49.0),
+        ("number", "49.-", {}, 49.0),
+        ("integer", "¥1,200", {"decimal": "."}, 1200),
+        ("datetime", "2026-01-31 09:30:00", {}, "2026-01-31T09:30:00"),
+        ("datetime", "31.01.2026", {}, "2026-01-31T00:00:00"),
         ("integer", "NULL", {}, None),
         ("integer", "007", {}, 7),
         ("integer", "12.0", {}, 12),
@@ -65,6 +85,11 @@ def test_one_reading_is_read(kind, text, options, expected):
         ("number", "1,23,4", {}, "not a number"),
         ("number", "NaN", {}, "not a number.*null_values"),
         ("number", "1_000", {}, "not a number"),
+        ("number", "1.249 €", {}, "1.249 or 1249: give decimal"),
+        ("number", "12€50", {}, "not a number"),
+        ("number", "$5€", {}, "not a number"),
+        ("number", "$", {}, "not a number"),
+        ("number", "12 KGS", {}, "not a number"),
         ("number", "1e999", {}, "too large"),
         ("integer", "1.5", {}, "not a whole number"),
         ("boolean", "maybe", {}, "not true or false"),
@@ -144,3 +169,21 @@ def test_a_timestamp_is_spelled_the_same_once_its_column_is_known(gap, zone):
     assert cells._date(text) == cells._date(text) == Cells("date")._date(text)
     with pytest.raises(CellError):
         cells._date(text.replace("28", "30"))
+
+
+def test_a_column_keeps_to_one_currency_through_all_pieces_and_files(tmp_path):
+    columns = {"price": "number", "fee": "number"}
+    rows = "price,fee\n" + "$1.50,€2\n" * 40
+    assert records(tmp_path / "a.csv", rows, columns=columns) == [{"price": 1.5, "fee": 2}] * 40
+    with cut_small(32, 64), pytest.raises(FileError, match=r'"\$1.50" and "£3", which are in different currencies'):
+        records(tmp_path / "long.txt", rows + "£3,€2\n", columns=columns, format="csv")
+    records(tmp_path / "b.csv", "price,fee\n£3,€2\n", columns=columns)
+    with pytest.raises(FileError, match=r"'price' has .*a.csv and .*b.csv, which are in different currencies"):
+        records(tmp_path / "*.csv", columns=columns)
+
+
+@pytest.mark.parametrize("value", [None, "2026-01-31"])
+def test_a_datetime_column_is_stored_as_times_even_if_it_has_none(tmp_path, value):
+    write(tmp_path / "a.parquet", [{"at": value}], columns={"at": "datetime"})
+    assert str(pq.read_schema(tmp_path / "a.parquet").field("at").type) == "timestamp[us]"
+    assert records(tmp_path / "a.parquet", columns={"at": "datetime"}) == [{"at": value and f"{value}T00:00:00"}]

@@ -1,6 +1,8 @@
+import pyarrow.dataset as ds
 import pytest
 
-from airflow_batch.formats.paths import PathError, join_path, join_pattern
+from airflow_batch.formats.paths import NULL_FOLDER, Name, PathError, join_path, join_pattern
+from tests.support.files import records, write
 
 
 def pieces(template, *values):
@@ -48,3 +50,36 @@ def test_others_are_refused(template, values):
 def test_a_value_is_a_glob_only_if_it_is_the_whole_path():
     assert join_pattern(pieces("in/{}/*.csv", "*")) == "in/[*]/*.csv"
     assert join_pattern(pieces("{}", "in/*.csv")) == "in/*.csv"
+
+
+def test_a_folder_gives_back_the_value_that_it_was_named_for(tmp_path):
+    values = [
+        "50%25",
+        "50%",
+        "a/b",
+        "..",
+        "",
+        " a ",
+        "10:30",
+        "a=b",
+        "[*]?",
+        "a\\b",
+        "Zoë\n",
+        "null",
+        None,
+        NULL_FOLDER,
+    ]
+    for n, value in enumerate(values):
+        write(tmp_path / join_path(pieces("shelf={}/a.parquet", Name(value))), [{"n": n}])
+    expected = [{"n": n, "shelf": value} for n, value in enumerate(values)]
+    assert sorted(records(tmp_path / "*" / "a.parquet"), key=lambda row: row["n"]) == expected
+    # Arrow decodes the escapes before it looks for null, so it alone misreads the last value.
+    assert ds.dataset(tmp_path, partitioning="hive").sort_by("n").to_table().to_pylist()[:-1] == expected[:-1]
+
+
+@pytest.mark.parametrize(
+    ("template", "value"), [("out/{}/a.csv", "a/b"), ("out/a={}.csv", "a/b"), ("a=1/{}/b", None), ("a=x{}/b", None)]
+)
+def test_a_value_is_escaped_only_where_reading_would_undo_it(template, value):
+    with pytest.raises(PathError):
+        join_path(pieces(template, Name(value)))
