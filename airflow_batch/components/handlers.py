@@ -15,15 +15,7 @@ from typing import Any, NoReturn
 import msgspec
 
 from airflow_batch.errors import BatchError, did_you_mean
-from airflow_batch.values import (
-    FLOAT_DECODER,
-    LazyList,
-    LongNumberError,
-    Number,
-    decimal_json,
-    exact_number,
-    refuse_long_number,
-)
+from airflow_batch.values import FLOAT_DECODER, Encoder, LazyList, Number, exact_number
 
 NAME = re.compile(r"^[\w.]+:[\w.]+$")
 _LARGE_BYTES = 16 * 1024
@@ -79,8 +71,7 @@ def _whole(items: LazyList) -> list[Any]:
     return items.held("A Python function's argument", "Call the function from a foreach, with `bulk` if need be")
 
 
-_encode = msgspec.json.Encoder(enc_hook=_whole, decimal_format=decimal_json).encode
-_encode_short = msgspec.json.Encoder(enc_hook=_whole, decimal_format=refuse_long_number).encode
+_encode = Encoder(_whole).encode_value
 _decode = FLOAT_DECODER.decode
 
 Rounded = list[dict[int, tuple[float, Number]]]
@@ -99,10 +90,8 @@ class PrivateCopies:
 
     @staticmethod
     def of(value: Any, rounded: Rounded | None = None) -> Any:
-        try:
-            return _decode(_encode_short(value))
-        except LongNumberError:
-            return _with_floats(_encode(value), [] if rounded is None else rounded)
+        json, is_short = _encode(value)
+        return _decode(json) if is_short else _with_floats(json, [] if rounded is None else rounded)
 
     def of_keywords(self, arguments: dict[str, Any], rounded: Rounded) -> dict[str, Any]:
         return {name: self._keyword(name, value, rounded) for name, value in arguments.items()}
@@ -111,10 +100,8 @@ class PrivateCopies:
         original, copy, own = self._large.get(name, (None, None, []))
         if value is not original or copy is None:
             own = []
-            try:
-                copy = _decode(text := _encode_short(value))
-            except LongNumberError:
-                copy = _with_floats(text := _encode(value), own)
+            text, is_short = _encode(value)
+            copy = _decode(text) if is_short else _with_floats(text, own)
             if len(text) > _LARGE_BYTES:
                 self._large[name] = (value, _read_only(copy) if value is original else None, own)
         rounded += own
@@ -155,7 +142,7 @@ class _Shared:
     append = clear = extend = insert = pop = popitem = remove = reverse = setdefault = sort = update = _refuse
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return msgspec.json.decode, (_encode(self),)
+        return msgspec.json.decode, (_encode(self)[0],)
 
 
 _SharedDict, _SharedList = type("dict", (_Shared, dict), {}), type("list", (_Shared, list), {})
