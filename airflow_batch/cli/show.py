@@ -127,6 +127,8 @@ def _described(record: Record) -> Iterator[str]:
             yield f"  at:     {error['path']}, line {error['line']}"
         if "location" in error:
             yield f"  at:     {error['location']}"
+        if "log" in error:
+            yield f"  log:\n{error['log']}"
     if first := record.first_nested_failure:
         item = preview(first["item"], _VALUE_WIDTH)
         yield f"  within: {record.nested_failures:,} failed, first {item} in {first['stage']}: {first['message']}"

@@ -21,6 +21,7 @@ _CALL_USERS_CODE = (
     "builtin/python.py",
     "components/handlers.py",
     "components/base.py",
+    "services/operators/execution.py",
     "calls/executors.py",
     "calls/async_executor.py",
     "calls/runtime.py",
@@ -34,6 +35,16 @@ def describe(error: BaseException) -> str:
     if len(message) > _LONGEST_MESSAGE:
         message = f"{message[:_LONGEST_MESSAGE]}..."
     return message.encode(errors="backslashreplace").decode()
+
+
+def failure_of(stage_id: str, error: Exception) -> dict[str, str]:
+    """One entry of a record's errors. It has a `log` if an operator or a hook wrote lines before it failed."""
+    failure = {"stage": stage_id, "type": type(error).__name__, "message": describe(error)}
+    return failure | {"log": lines} if (lines := _log_of(error)) else failure
+
+
+def _log_of(error: BaseException) -> str:
+    return masked(getattr(error, "held_log", "")).encode(errors="backslashreplace").decode()
 
 
 def shown(item: object) -> str:
@@ -85,4 +96,5 @@ class ErrorLog:
             kind = (stage_id, type(error), _PARTICULARS.sub("", str(error)[:200]))
             if kind not in self._seen:
                 self._seen.add(kind)
-                log.warning("%s %d (%s) failed in %r: %s", noun, index, shown(item), stage_id, explain(error))
+                text = "\nIts log:\n".join(filter(None, (explain(error), _log_of(error))))
+                log.warning("%s %d (%s) failed in %r: %s", noun, index, shown(item), stage_id, text)
