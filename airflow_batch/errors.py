@@ -2,6 +2,7 @@
 
     BatchError       A mistake in the pipeline or its data. It is shown as a message, without a traceback.
       ServiceError   Another system failed a call. It says whether the call may be repeated.
+      BudgetError    A stage may spend no more. That fails the loop, and never a record.
       OutageError    A service stayed down. That fails the loop, and never a record.
       NotReadyError  What a stage waits for is not there yet.
     TASK_ERRORS      The machine or the work store failed. That fails the task, and never a record.
@@ -20,6 +21,14 @@ class BatchError(Exception):
 
 class LimitError(BatchError):
     """Something is larger, or nested more deeply, than a stated limit allows."""
+
+
+class ExpectationError(BatchError):
+    """A check of a stage's `expect` does not hold, or cannot be evaluated."""
+
+
+class BudgetError(BatchError):
+    """A stage's `budget` allows no further call. The loop fails, and its remaining records stay unprocessed."""
 
 
 class StoreError(Exception):

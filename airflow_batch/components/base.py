@@ -26,6 +26,14 @@ UNCHANGED: Final = _Unchanged.UNCHANGED
 """What a call returns to leave `record.value` alone. The stage's own output is then null."""
 
 
+class _FilteredOut(Enum):
+    FILTERED_OUT = "filtered out"
+
+
+FILTERED_OUT: Final = _FilteredOut.FILTERED_OUT
+"""What a call that `filters` returns to have its record leave the loop as filtered."""
+
+
 HOOKS: Final = ("prepare", "on_success", "on_failure", "on_batch_pause", "on_batch_end", "clean")
 """A handler's lifecycle."""
 
@@ -122,6 +130,8 @@ class Call:
     """Has any of the lifecycle hooks, from `prepare` to `clean`."""
     per_record: bool = False
     """With `bulk`, `argument` is evaluated for each record, and `function` gets the list of them."""
+    filters: bool = False
+    """The function may return `FILTERED_OUT`. That is for a stage in a loop, without `bulk`."""
 
 
 Operation = Compute | Gate | Assign | Call
@@ -182,7 +192,16 @@ class StageState:
     folder: str
 
 
-async def _unpaced() -> None:
+class Pace(Protocol):
+    """Waits for a turn under the stage's `rate_limit`, for a further request within one call.
+
+    The request counts against the stage's `budget`, unless it is not `is_new`: it has had a turn, which has lapsed.
+    """
+
+    def __call__(self, is_new: bool = True, /) -> Awaitable[None]: ...
+
+
+async def _unpaced(is_new: bool = True, /) -> None:
     pass
 
 
@@ -201,8 +220,13 @@ class StageContext:
     argument: Tree
     """Evaluates to the whole config, with templates filled in and expressions as formulas."""
     new_list: Callable[[], ListWriter]
-    pace: Callable[[], Awaitable[None]] = _unpaced
-    """Waits for a turn under the stage's `rate_limit`, for a further request within one call."""
+    pace: Pace = _unpaced
+    expects: bool = False
+    """Whether the stage has `expect`, which takes the place of a component's own guesses at what is a failure."""
+    check: Callable[[Any], None] = lambda output: None
+    """Applies `expect` and the budget's `cost` to a part of a call's output, such as a page, in place of the whole."""
+    charge: Callable[[Any], None] = lambda output: None
+    """Adds the cost of an answer that is not the call's output, such as that of a poll."""
     constants: Mapping[str, Any] = field(default_factory=dict)
     """The values of the fields that are the same for every record."""
     concurrency: int = 1
@@ -252,6 +276,11 @@ class Component(BaseModel):
     @classmethod
     def problems(cls, config: Mapping[str, Any], placement: Placement) -> Iterator[tuple[str, str]]:
         """The mistakes in a config, as written, that its fields' types do not catch: each a field and a message."""
+        return iter(())
+
+    @classmethod
+    def import_problems(cls, config: Mapping[str, Any], folder: Path) -> Iterator[tuple[str, str]]:
+        """Like `problems`, but it may import code. It is asked by `validate` and as a run starts, never by a parse."""
         return iter(())
 
     @classmethod

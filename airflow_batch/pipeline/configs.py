@@ -67,7 +67,7 @@ def _left_to_run_time(fields: dict[str, FieldInfo], error: ErrorDetails) -> bool
 
 def parse_fields(node: StageNode, checker: ReferenceChecker) -> None:
     """Fills in the node's `trees` and `arguments`."""
-    checker = replace(checker, group=node.sees_group)
+    checker = replace(checker, group=node.sees_group, in_call=True)
     for key, field in fields_of(node.model).items() if node.model else ():
         if key in node.invalid_config:
             continue

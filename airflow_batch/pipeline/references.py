@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from airflow_batch.components.base import Component
 from airflow_batch.components.builtin.foreach import ForEach
 from airflow_batch.errors import did_you_mean
 from airflow_batch.expressions import ExpressionError, Tree, has_template, literal, parse_template, references
@@ -16,7 +17,12 @@ from airflow_batch.pipeline.structure import Structure
 from airflow_batch.schemas import Location
 from airflow_batch.stats import STATS
 
-RUN = ("id", "started_at", "logical_date", "data_interval_start", "data_interval_end", "watermark", "output_dir")
+RUN = (
+    *("id", "started_at", "logical_date", "data_interval_start", "data_interval_end"),
+    *("watermark", "output_dir", "events", "previous"),
+)
+PREVIOUS_RUN = ("id", "started_at", "stats")
+ATTEMPT = ("number", "error")
 RECORD = ("value", "errors", "key")
 _EXTENSIONS = ("csv", "tsv", "json", "jsonl", "parquet", "xlsx")
 """input.csv is a file, even if there is an input named csv."""
@@ -34,6 +40,8 @@ class ReferenceChecker:
     """The expression is evaluated once for a bulk group."""
     labels: bool = False
     """The expression is a loop's `label`."""
+    in_call: bool = False
+    """The expression is evaluated for each attempt at the stage's call."""
     further_roots: tuple[str, ...] = ()
     variables: dict[str, bool] = field(default_factory=dict)
     """The Airflow Variables that have been read so far, and whether each must exist. Copies of a checker share it."""
@@ -101,6 +109,15 @@ class ReferenceChecker:
                 return None if self.inputs is None else _member("input", rest, self.inputs)
             case ("run", "watermark", *_) if not self.has_watermark:
                 return "The pipeline has no watermark.", 'Add "watermark": {"initial": ..., "next": ...}.'
+            case ("run", "previous", "stats", stage_id, *_):
+                # The stages of an included file have ids that start with that of their include.
+                known = self.structure.by_id
+                is_known = stage_id in known or stage_id.partition("__")[0] in known
+                return None if is_known else self.structure.unknown(stage_id)
+            case ("run", "previous", *rest):
+                return _member("run.previous", rest, PREVIOUS_RUN)
+            case ("attempt", *rest):
+                return self._attempt(rest)
             case ("run", *rest):
                 return _member("run", rest, RUN)
             case ("stages", stage_id, *rest):
@@ -124,12 +141,20 @@ class ReferenceChecker:
         if finding := _member(f"stages.{stage_id}", rest, other.model.reports):
             return finding
         if other.is_loop and rest[:1] == ["stats"]:
-            return _member(
-                f"stages.{stage_id}.stats", rest[1:], (*STATS, "skipped") if other.setting("remember") else STATS
-            )
+            return _member(f"stages.{stage_id}.stats", rest[1:], stats_of(other))
         if other.is_loop and rest[:1] == ["variables"] and "variables" not in other.invalid_config:
             return _member(f"stages.{stage_id}.variables", rest[1:], other.setting("variables"))
         return None
+
+    def _attempt(self, rest: list[str]) -> Finding:
+        stage = self.stage
+        if stage is None or not self.in_call:
+            return "`attempt` exists only in a stage's config, `expect` and `budget`.", ""
+        if stage.spec.retry is None and "retry" not in stage.invalid:
+            return "`attempt` exists only in a stage with `retry`.", 'Add "retry": {"attempts": 3}.'
+        if stage.model and stage.model.runner != Component.runner and not stage.placement.in_loop:
+            return f"A {stage.kind} stage fills in its config once, so it has no `attempt`.", ""
+        return _member("attempt", rest, ATTEMPT)
 
     def _loop_root(self, root: str, rest: list[str]) -> Finding:
         if self.stage and (self.stage.loop_unknown or "bulk" in self.stage.invalid):
@@ -163,7 +188,8 @@ class ReferenceChecker:
             if word in names:
                 return f"Did you mean {root}.{word}{'.output' * (root == 'stages')}?"
         of_loops = ["context", "records" if self.group else "record"] if self._loops() else []
-        suggestion = did_you_mean(word, ["input", "stages", "run", "var", *of_loops, *self.further_roots])
+        of_retries = ["attempt"] if self.in_call and self.stage and self.stage.spec.retry else []
+        suggestion = did_you_mean(word, ["input", "stages", "run", "var", *of_loops, *of_retries, *self.further_roots])
         if self.further_roots and suggestion.startswith("Known"):
             return f"Did you mean {self.further_roots[0]}.{word}? Text goes in single quotes: '{word}'."
         return suggestion
@@ -171,6 +197,15 @@ class ReferenceChecker:
 
 def _record_members(loop: StageNode) -> tuple[str, ...]:
     return (*RECORD, "change") if loop.setting("remember") or "remember" in loop.invalid_config else RECORD
+
+
+def stats_of(loop: StageNode) -> list[str]:
+    """The members of a loop's `stats`."""
+    return [*STATS, *["skipped"] * bool(loop.setting("remember")), *["spent"] * _may_have_budget(loop)]
+
+
+def _may_have_budget(stage: StageNode) -> bool:
+    return stage.spec.budget is not None or stage.kind == "include" or any(map(_may_have_budget, stage.body()))
 
 
 def context_names(loop: StageNode) -> list[str]:

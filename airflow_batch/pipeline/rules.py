@@ -11,6 +11,7 @@ from airflow_batch.errors import did_you_mean
 from airflow_batch.pipeline.error_names import misspelt_errors
 from airflow_batch.pipeline.nodes import StageNode
 from airflow_batch.pipeline.references import context_names
+from airflow_batch.pipeline.spec import Budget
 from airflow_batch.schemas import Location
 
 Violation = tuple[Location, str, str]
@@ -42,16 +43,20 @@ def calls_per_second(rate_limit: str) -> float | None:
 
 def _own_keys(stage: StageNode) -> Iterator[Violation]:
     spec = stage.spec
-    if spec.rate_limit is not None and calls_per_second(spec.rate_limit) is None:
-        yield ("rate_limit",), f"{spec.rate_limit!r} is not a rate.", 'Write it like "10/s", "600/m" or "100/15m".'
+    if spec.rate is not None and calls_per_second(spec.rate) is None:
+        yield ("rate_limit",), f"{spec.rate!r} is not a rate.", 'Write it like "10/s", "600/m" or "100/15m".'
     if spec.timeout == 0:
         yield ("timeout",), "No call can end within a timeout of 0.", "For no limit, leave it out."
-    for key in ("retry", "timeout", "effects") if stage.is_loop else ():
+    for key in ("retry", "timeout", "effects", "budget") if stage.is_loop else ():
         if getattr(spec, key) is not None:
             yield (key,), f"`{key}` applies to calls, and a loop makes none itself.", "Move it to the loop's stages."
-    for key in ("retry", "timeout", "effects", "rate_limit") if stage.model is Include else ():
+    for key in ("retry", "timeout", "effects", "rate_limit", "budget") if stage.model is Include else ():
         if getattr(spec, key) is not None:
             yield (key,), f"`{key}` applies to calls, and an include makes none itself.", "Move it into that file."
+    if spec.budget is not None and stage.loop and _only_steers(stage):
+        yield ("budget",), f"`budget` applies to calls, and this {stage.kind} stage makes none.", "Remove budget."
+    if isinstance(spec.budget, Budget) and spec.budget.cost is None and spec.budget.limit % 1:
+        yield ("budget", "limit"), "Without a `cost`, this is a number of calls.", "Give a whole number, or a cost."
     if spec.into == "":
         yield ("into",), "`into` needs the name of a key.", ""
     if spec.retry and spec.retry.on and stage.model and not stage.invalid_config:
@@ -69,7 +74,10 @@ def _own_keys(stage: StageNode) -> Iterator[Violation]:
 
 
 def _outside_loops(stage: StageNode) -> Iterator[Violation]:
-    for key in ("accept", "rate_limit", "bulk", "into"):
+    if isinstance(stage.spec.rate_limit, str) or (stage.spec.rate_limit and stage.is_loop):
+        shared = "" if stage.is_loop else ' Or share a rate: {"rate": "20/s", "shared": NAME}.'
+        yield ("rate_limit",), "This `rate_limit` is only for a loop's stages.", _PUT_IN_LOOP + shared
+    for key in ("accept", "bulk", "into", "budget"):
         if getattr(stage.spec, key) != ("no_failures" if key == "accept" else None):
             yield (key,), f"`{key}` is only for a loop's stages.", _PUT_IN_LOOP
     if stage.model and stage.model.allowed == "in_loops":
@@ -86,15 +94,16 @@ def _in_loop(stage: StageNode, loop: StageNode) -> Iterator[Violation]:
         yield ("accept",), message, "Give the loop max_failed_records (-1 is no limit) or max_failed_percent."
     if stage.completes and stage.spec.bulk:
         yield ("bulk",), "An on_complete stage runs once, right after its loop.", "Remove bulk."
-    if stage.spec.into is not None and _leaves_value_alone(stage):
+    if stage.spec.into is not None and (stage.completes or _only_steers(stage)):
         yield ("into",), "This stage has no output to add to the record.", "Remove into."
     if stage.model and (field := stage.model.variable_field) and field not in stage.invalid_config:
         yield from _assignment(stage, loop, field)
 
 
-def _leaves_value_alone(stage: StageNode) -> bool:
+def _only_steers(stage: StageNode) -> bool:
+    """Whether the stage lets records pass or sets a variable, and has no output of its own."""
     is_gate = stage.kind == "filter" and "items" not in stage.spec.config
-    return bool(is_gate or stage.completes or (stage.model and stage.model.variable_field))
+    return bool(is_gate or (stage.model and stage.model.variable_field))
 
 
 def _assignment(stage: StageNode, loop: StageNode, field: str) -> Iterator[Violation]:

@@ -1,6 +1,6 @@
 """The keys of a pipeline file, as it is written."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -47,6 +47,27 @@ class Bulk(Spec):
     """Split a group that fails and try again, until only the records at fault fail. The default for `sql`."""
 
 
+class ExpectedSchema(Spec):
+    json_schema: dict[str, Any] = Field(alias="schema")
+    """The JSON Schema that the value must fit."""
+    of: str = "output"
+    """An expression that gives the value."""
+
+
+class Budget(Spec):
+    limit: float = Field(ge=0, allow_inf_nan=False)
+    """The most that the stage may spend in one run."""
+    cost: str | None = None
+    """An expression that gives what a call has cost, from its `output`. Without it, calls are counted."""
+
+
+class SharedRate(Spec):
+    rate: str
+    """The most calls, such as "20/s". Of the stages that are sharing it, the lowest rate counts."""
+    shared: str = Field(min_length=1, max_length=200)
+    """A name. All stages that give it keep to the rate together, over all runs and pipelines of the work store."""
+
+
 class StageSpec(Spec):
     id: str = Field(pattern=r"^[A-Za-z0-9_-]+$", max_length=100)
     """Letters, digits, `_` and `-`."""
@@ -68,14 +89,22 @@ class StageSpec(Spec):
     """Operator arguments, such as `pool` or `queue`. A foreach's go to its mapped tasks. Not on loop stages."""
     accept: Literal["no_failures", "only_failures", "all"] = "no_failures"
     """Which records a loop stage runs for."""
-    rate_limit: str | None = None
-    """The most calls of a loop stage over all the run's tasks, such as "10/s" or "600/m"."""
+    rate_limit: str | SharedRate | None = None
+    """The most calls of a loop stage over all the run's tasks, such as "10/s"; or a rate that stages share by name."""
     bulk: Bulk | None = None
     """Runs a loop stage once per group of records."""
     into: str | None = _since_format_2()
     """In a loop: `record.value` stays, and gains the stage's output under this key."""
     effects: bool | None = _since_format_2()
     """Whether its calls change anything outside the run. By default that is derived from its config."""
+    expect: str | ExpectedSchema | list[str | ExpectedSchema] | None = _since_format_2()
+    """Checks of the stage's `output` and `stats`: conditions or schemas. Unless they all hold, the stage fails."""
+    budget: Annotated[int, Field(ge=0)] | Budget | None = _since_format_2()
+    """In a loop: the most calls in one run, or the most that they may cost."""
+
+    @property
+    def rate(self) -> str | None:
+        return self.rate_limit.rate if isinstance(self.rate_limit, SharedRate) else self.rate_limit
 
 
 class Every(Spec):
@@ -84,8 +113,18 @@ class Every(Spec):
 
 
 class OnAssets(Spec):
-    assets: list[str] = Field(min_length=1)
-    """The names or URIs of assets. A run starts once all of them have been updated."""
+    assets: list[str | dict[str, Any]] = Field(min_length=1)
+    """A run starts once all of these have been updated. Text finds an asset by its name or its URI.
+
+    An object of `Asset` arguments declares one, for an asset that no DAG updates.
+    """
+
+
+class Publication(Spec):
+    asset: str | dict[str, Any]
+    """The asset's name or URI, or an object of `Asset` arguments."""
+    extra: Any = None
+    """A template that gives an object: what the runs that this update starts see in `run.events`."""
 
 
 class Watermark(Spec):
@@ -118,6 +157,8 @@ class PipelineSpec(Spec):
     """The work. Each stage runs after those that it mentions."""
     result: Any = None
     """A template: the run's result. Default: the output of the last stage that is in no loop or `on_complete`."""
+    publish: list[Publication] = Field(default_factory=list)
+    """The assets to update once the run has succeeded."""
     schedule: str | Every | OnAssets | None = None
     """Cron text, a preset such as `@daily`, `{"every": "15m"}` or `{"assets": [...]}`."""
     timezone: str = "UTC"

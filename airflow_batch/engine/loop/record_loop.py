@@ -14,7 +14,7 @@ from airflow_batch.engine.loop.bulk import Groups
 from airflow_batch.engine.loop.codegen import CompiledLoop
 from airflow_batch.engine.loop.ordering import KeyOrder
 from airflow_batch.engine.loop.tracking import TrackedRecord, key_of_seed
-from airflow_batch.engine.messages import describe
+from airflow_batch.engine.messages import failure_of
 from airflow_batch.errors import TASK_ERRORS, OutageError
 from airflow_batch.pipeline.model import Stage
 from airflow_batch.stats import PENDING
@@ -247,7 +247,7 @@ class RecordLoop:
                 self.allow(self._allowed_failures)
                 if before is not None and self.stopped and not self.compiled.body.parallel:
                     self._end_at(block.start + position, before)
-        return [*errors, {"stage": stage_id, "type": type(error).__name__, "message": describe(error)}]
+        return [*errors, failure_of(stage_id, error)]
 
     def _end_at(self, index: int, before: Before) -> None:
         if index < self._last_index:

@@ -91,6 +91,7 @@ function details(record, isOfGroup) {
         message,
         place && h("div", { class: "muted" }, place),
       ),
+      record.log && h("details", {}, h("summary", {}, "Log"), h("pre", {}, record.log)),
     ],
     first &&
       h(
