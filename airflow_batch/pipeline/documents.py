@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import msgspec
+from pydantic import BaseModel
 
 from airflow_batch.pipeline.json_text import find_lines, parse_json, scan
 from airflow_batch.pipeline.problems import Problem, Problems
@@ -27,13 +28,15 @@ class Document:
         self._is_yaml = file_name.lower().endswith((".yaml", ".yml"))
         self._yaml: YamlDocument | None = None
 
-    def parse(self, problems: Problems) -> Any:
+    def parse(self, problems: Problems, model: type[BaseModel] | None = None) -> Any:
+        """The file's value. `model` has the keys of its format, and tells which of them YAML may leave empty."""
         if not self._is_yaml:
             return parse_json(self.text, problems)
+        from airflow_batch.pipeline.yaml_keys import without_empty_keys
         from airflow_batch.pipeline.yaml_text import YamlDocument
 
         self._yaml = YamlDocument(self.text, problems)
-        return self._yaml.value
+        return without_empty_keys(self._yaml.value, [model] if model else [], self._yaml.is_empty)
 
     def written_name(self) -> Any:
         """The top-level `name`, even of a file that is broken, which so keeps its DAG and its history."""

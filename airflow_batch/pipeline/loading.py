@@ -17,6 +17,7 @@ from airflow_batch.pipeline.json_text import MAX_FILE_MB, TOO_DEEP, is_too_deep,
 from airflow_batch.pipeline.linking import link
 from airflow_batch.pipeline.model import Pipeline
 from airflow_batch.pipeline.problems import CannotContinueError, InvalidPipelineError, Problems
+from airflow_batch.pipeline.spec import PipelineSpec
 from airflow_batch.schemas import Location
 
 MAX_INCLUDE_NESTING = 8
@@ -73,7 +74,7 @@ class _Loader:
     def load(self, document: Document) -> Pipeline:
         problems = Problems(str(self._path))
         with suppress(CannotContinueError):
-            value = document.parse(problems)
+            value = document.parse(problems, PipelineSpec)
             return self.expanded(value, _dag_id(document.written_name(), self._path), document.text, problems)
         raise InvalidPipelineError(document.with_lines(problems), _dag_id(document.written_name(), self._path))
 
@@ -111,7 +112,8 @@ class _Loader:
         self._texts[key] = document.text
         with suppress(CannotContinueError):
             include = partial(self._include, chain, problems)
-            pipeline = link(document.parse(problems), stem_of(path), path, document.text, problems, include)
+            value = document.parse(problems, PipelineSpec)
+            pipeline = link(value, stem_of(path), path, document.text, problems, include)
             if not problems.found:
                 return pipeline
         outer.add(at, f"The included file {key} has problems.")

@@ -6,17 +6,19 @@ makes dates), keeps no lines, and puts no bound on what aliases expand to.
 
 import math
 import re
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from ruamel.yaml import YAML, events
+from ruamel.yaml import events
 from ruamel.yaml.error import MarkedYAMLError
 from ruamel.yaml.reader import ReaderError
 
+from airflow_batch.expressions import ExpressionError
+from airflow_batch.expressions.syntax import read_template
 from airflow_batch.pipeline.json_text import MAX_FILE_MB, TOO_DEEP
 from airflow_batch.pipeline.problems import CannotContinueError, Problems
+from airflow_batch.pipeline.yaml_parser import parse_events
 from airflow_batch.schemas import Location
 from airflow_batch.settings import MB
 from airflow_batch.values import MAX_NESTING, exact_number
@@ -63,7 +65,7 @@ class YamlDocument:
         if len(text) > MAX_YAML_MB * MB:
             message = f"A YAML file may have {MAX_YAML_MB} MB."
             raise problems.fatal((), message, "Write it as JSON, or read large data with a read_file stage.", line=1)
-        self._events: Iterator[Any] = YAML(typ="safe", pure=True).parse(text)
+        self._events = parse_events(text)
         try:
             self._root = self._only_document()
         except MarkedYAMLError as error:
@@ -85,6 +87,13 @@ class YamlDocument:
                 break
             node, line = node.members[step], node.lines[step]
         return line
+
+    def is_empty(self, location: Location) -> bool:
+        """Whether nothing is written at a location, not even `null` or a pair of quotes."""
+        node = self._root
+        for step in location:
+            node = node.members[step]
+        return node.value is None and node.text == ""
 
     def _only_document(self) -> _Node:
         starts = (event for event in self._events if isinstance(event, events.NodeEvent))
@@ -159,6 +168,8 @@ class YamlDocument:
             event.value = text = event.value.encode("utf-16", "surrogatepass").decode("utf-16")
         except UnicodeError:
             raise self._problems.fatal(at, "The string holds half of a surrogate pair.", line=line) from None
+        if event.style in ("|", ">") and event.tag is None and _is_one_template(text.strip()):
+            return text.strip()  # With the block's last line break, its value would be turned into text.
         if event.tag == f"{_CORE_TAG}str" or (event.style and event.tag is None):
             return text
         if _NO_BREAK_SPACE.search(text):
@@ -193,6 +204,13 @@ class YamlDocument:
         elif "{{" in _QUOTED.sub("", lines[number - 1]):
             message, suggestion = _QUOTE_THE_TEMPLATE
         return self._problems.fatal((), message, suggestion, line=number)
+
+
+def _is_one_template(text: str) -> bool:
+    try:
+        return text.startswith("{{") and read_template(text, 0)[1] == len(text)
+    except ExpressionError:  # It is reported where the field is parsed.
+        return False
 
 
 def _resolved(text: str) -> Any:

@@ -36,6 +36,15 @@ def read(text):
         ),
         ("{200: a, 1.10: b, true: c, null: d, e: }", '{"200":"a","1.10":"b","true":"c","null":"d","e":null}'),
         ("a: &x {p: 1, q: 2}\nb: {q: 3, <<: *x}\nc: {'<<': 1}", '{"a":{"p":1,"q":2},"b":{"p":1,"q":3},"c":{"<<":1}}'),
+        ("a: |\n  \n      \n    x\n     y\nb: >\n \nc: 1", '{"a":"\\n\\nx\\n y\\n","b":"","c":1}'),
+        (
+            "a:\t1\t# one\n\t# more\n\t\nb: |\t# two\n  \tx\t# y\nc:\n  -\tp\tq\t\nd: 'x\ty'\t\ne: \"\\\t\"",
+            '{"a":1,"b":"\\tx\\t# y\\n","c":["p\\tq"],"d":"x\\ty","e":"\\t"}',
+        ),
+        (
+            "a: >\n  {{ x[?y\n  == '}}'] }}\nb: |+\n\n  {{x}}\n\nc: |\n  {{x}} {{y}}\nd: '{{x}} '",
+            '{"a":"{{ x[?y == \'}}\'] }}","b":"{{x}}","c":"{{x}} {{y}}\\n","d":"{{x}} "}',
+        ),
         ("\ufeff---\r\na: |\r\n  x\r\n  y\r\n---\r\n", '{"a":"x\\ny\\n"}'),
         ('a: "\\ud83d\\ude00"', '{"a":"😀"}'),
         ("a: Hello {{ input.who }}", '{"a":"Hello {{ input.who }}"}'),
@@ -111,3 +120,31 @@ def test_pinned_sources_keep_their_format_when_the_file_gets_another(tmp_path):
     pipeline = parse_pipeline(HEAD + "      data: no\n", "a.pipeline.yaml")
 
     assert rebuild_pipeline(pipeline.sources(), tmp_path / "a.pipeline.json").digest == pipeline.digest
+
+
+def test_an_optional_key_that_is_left_empty_is_not_given():
+    text = """
+description:
+tags:
+  # - nightly
+stages:
+  - id: get
+    component: http_request
+    depends_on:
+    retry: {attempts: 2, delay: }
+    config:
+      url: http://127.0.0.1/a
+      headers:
+      body: {description: }
+      paginate: {items: body, next: headers.link, in: }
+"""
+    [stage] = parse_pipeline(text, "a.pipeline.yaml").spec.stages
+    assert (stage.depends_on, stage.retry.delay) == ([], 1)
+    assert stage.config == {
+        "url": "http://127.0.0.1/a",
+        "body": {"description": None},
+        "paginate": {"items": "body", "next": "headers.link"},
+    }
+    for written, wrong in (("tags:", "tags: null"), ("tags:", "tgas:"), ("id: get", "id:")):
+        with pytest.raises(InvalidPipelineError):
+            parse_pipeline(text.replace(written, wrong), "a.pipeline.yaml")
