@@ -2,10 +2,12 @@
 
 import posixpath
 import shutil
+import struct
+import unicodedata
 import zipfile
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from tempfile import TemporaryFile
@@ -20,6 +22,8 @@ MAX_MEMBERS = 100_000
 MAX_UNPACKED = 100 * 1024 * MB
 MAX_RATIO = 1100
 """Deflate cannot shrink data more than 1,032 times. An archive that claims more has members that overlap."""
+
+_UTF8_FLAG, _UNICODE_PATH_FIELD = 0x800, 0x7075
 
 
 def is_archive(path: str) -> bool:
@@ -51,9 +55,36 @@ class Member(File):
 def opened(file: File) -> Iterator[zipfile.ZipFile]:
     try:
         with file.open() as stream, zipfile.ZipFile(stream) as archive:
+            for entry in archive.infolist():
+                entry.filename = _name_of(entry)
+                archive.NameToInfo[entry.filename] = entry
             yield archive
     except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError) as error:
         raise FileError(f"{file.path} is cut off or damaged, or is not a zip archive: {error}.") from None
+
+
+def _name_of(entry: zipfile.ZipInfo) -> str:
+    """A member's name as its author saw it, with slashes between its folders.
+
+    The library takes a name without the UTF-8 flag for code page 437, though macOS and Linux write UTF-8 there. It
+    reads Info-ZIP's field for the name only from Python 3.12 on.
+    """
+    name = entry.orig_filename
+    if not entry.flag_bits & _UTF8_FLAG:
+        written = name.encode("cp437")
+        with suppress(UnicodeDecodeError):
+            name = (_unicode_path(entry.extra, written) or written).decode()
+    return name.replace("\\", "/").removeprefix("./")
+
+
+def _unicode_path(extra: bytes, written: bytes) -> bytes | None:
+    """The name in Info-ZIP's field. Its checksum shows that the member has not been renamed since."""
+    while len(extra) >= 4:
+        kind, size = struct.unpack_from("<HH", extra)
+        data, extra = extra[4 : 4 + size], extra[4 + size :]
+        if kind == _UNICODE_PATH_FIELD and data[:5] == struct.pack("<BL", 1, zlib.crc32(written)):
+            return data[5:]
+    return None
 
 
 def member_of(file: File, archive: zipfile.ZipFile, name: str) -> Member:
@@ -64,7 +95,7 @@ def member_of(file: File, archive: zipfile.ZipFile, name: str) -> Member:
 def plan(file: File, pattern: str | None, missing_ok: bool) -> list[tuple[int, list[str]]]:
     """The members that match, in name order, in groups that are each worth opening the archive for."""
     with opened(file) as archive:
-        entries = [entry for entry in archive.infolist() if not entry.is_dir()]
+        entries = [entry for entry in archive.infolist() if entry.filename and not entry.is_dir()]
     chosen = sorted((each for each in entries if _matches(each.filename, pattern)), key=lambda each: each.filename)
     if not (chosen or missing_ok):
         names = ", ".join(entry.filename for entry in entries[:10]) + (", ..." if entries[10:] else "")
@@ -81,10 +112,12 @@ def plan(file: File, pattern: str | None, missing_ok: bool) -> list[tuple[int, l
 
 def _matches(name: str, pattern: str | None) -> bool:
     """Hidden files, and the copies of attributes that macOS adds, are matched only by a pattern that starts so."""
-    pattern, base = pattern or "*", posixpath.basename(name)
+    # macOS writes a letter and its accent as two characters, and a keyboard as one.
+    name, pattern = unicodedata.normalize("NFC", name), unicodedata.normalize("NFC", pattern or "*")
+    base = posixpath.basename(name)
     if name.startswith("__MACOSX/") or (base.startswith(".") and not posixpath.basename(pattern).startswith(".")):
         return False
-    subject = name if "/" in pattern else base
+    subject, pattern = name if "/" in pattern else base, pattern.removeprefix("./")
     return subject == pattern or fnmatchcase(subject, pattern.replace("**/", "*"))
 
 

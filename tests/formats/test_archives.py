@@ -1,6 +1,8 @@
 import gzip
 import io
+import struct
 import zipfile
+import zlib
 
 import pytest
 import zstandard
@@ -68,3 +70,31 @@ def test_zstd_with_a_long_window(tmp_path):
     content = compressor.compress(b"1\n2\n") + compressor.flush()
     assert zstandard.get_frame_parameters(content).window_size == 2**28
     assert records(tmp_path / "a.jsonl.zst", content) == [1, 2]
+
+
+def named(written, unicode_path=None, checked=None):
+    """An archive whose one member has these bytes for its name, without the UTF-8 flag."""
+    entry = zipfile.ZipInfo(stand_in := "#" * len(written))
+    if unicode_path:
+        field = struct.pack("<BL", 1, zlib.crc32(checked or written)) + unicode_path.encode()
+        entry.extra = struct.pack("<HHB", 0x5455, 1, 0) + struct.pack("<HH", 0x7075, len(field)) + field
+    return zipped({entry: "id\n1\n"}).replace(stand_in.encode(), written)
+
+
+@pytest.mark.parametrize(
+    ("content", "pattern", "name"),
+    [
+        (named("März.csv".encode()), "März*", "März.csv"),
+        (named("März.csv".encode("cp437")), "März*", "März.csv"),
+        (named("Ma\u0308rz.csv".encode()), "März*", "Ma\u0308rz.csv"),
+        (named("Март.csv".encode("cp866"), "Март.csv"), "Март*", "Март.csv"),
+        (named(b"in\\__.csv", "in\\三月.csv"), "in/三*", "in/三月.csv"),
+        (named(b"renamed.csv", "Март.csv", checked=b"old.csv"), "re*", "renamed.csv"),
+        (zipped({"in\\": "", "in\\a.csv": "id\n1\n", "in\\.hidden": ""}), None, "in/a.csv"),
+        (zipped({"./": "", "./in/a.csv": "id\n1\n"}), "in/*", "in/a.csv"),
+    ],
+    ids=range(8),
+)
+def test_a_member_has_the_name_that_its_author_saw(tmp_path, content, pattern, name):
+    found = records(tmp_path / "a.zip", content, member=pattern, path_as="from")
+    assert found == [{"id": "1", "from": f"{tmp_path}/a.zip/{name}"}]
