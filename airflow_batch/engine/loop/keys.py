@@ -4,10 +4,8 @@ from collections.abc import Callable
 from hashlib import sha256
 from typing import Any
 
-import msgspec
-
 from airflow_batch.errors import BatchError
-from airflow_batch.values import LazyList, decimal_json, preview
+from airflow_batch.values import Encoder, LazyList, preview
 
 
 class NullKeyError(BatchError):
@@ -54,5 +52,5 @@ def _stand_in(value: Any) -> Any:
     return list(map(content_digest, value.blocks())) if isinstance(value, LazyList) else None
 
 
-_sorted = msgspec.json.Encoder(order="sorted", enc_hook=_stand_in, decimal_format=decimal_json)
+_sorted = Encoder(_stand_in, order="sorted")
 canonical_json, canonical_lines = _sorted.encode, _sorted.encode_lines

@@ -78,6 +78,7 @@ class RangedRunner(StageRunner, Generic[_Plan]):
                 attempt = run.begin(stage.id)
             outcome = Outcome(run.fingerprint(stage))
             if plan.skipped:
+                outcome.skipped = True
                 return attempt.end(outcome, **dict.fromkeys(stage.reports))
 
             commits = StageCommits.read(self.store, plan)

@@ -25,6 +25,7 @@ class SingleRunner(StageRunner):
         with failing_as(stage, attempt):
             outcome = Outcome(run.fingerprint(stage))
             if self.is_skipped():
+                outcome.skipped = True
                 return attempt.end(outcome, **dict.fromkeys(stage.reports))
             if stage.has_effects:
                 check_not_superseded(run, stage)

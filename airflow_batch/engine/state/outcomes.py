@@ -26,6 +26,8 @@ class Outcome(Struct, omit_defaults=True):
     """The records that have succeeded with failures in a nested loop, which a redrive runs again."""
     nested_errors: list[ErrorGroup] = []
     ended: float = 0
+    skipped: bool = False
+    """Whether the stage's `when` was false."""
 
     def member(self, name: str, store: Store) -> Any:
         return unpack(self.report[name], store) if name in self.report else None
