@@ -1,7 +1,8 @@
 """All that differs between Airflow 3.2, 3.3 and 3.4, and all that we need of Airflow beyond its public interface."""
 
-import os
+import asyncio
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -113,19 +114,29 @@ def sdk_in_child_processes() -> Iterator[None]:
 
 class _RelayedComms:
     def __init__(self, comms: Any) -> None:
-        self.comms, self._pid = comms, os.getpid()
+        self.comms = comms
+        self._sending = threading.RLock()  # The channel of `dag.test()` has no lock of its own.
+        self._masked: set[str] = set()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.comms, name)
 
     def send(self, msg: Any) -> Any:
-        response, refusal = call_in_parent(_send_to_supervisor, msg)
+        # A hook asks to have its secrets masked each time that it reads its connection, which is for every record.
+        secret = repr(msg) if type(msg).__name__ == "MaskSecret" else None
+        if secret in self._masked:
+            return None
+        with self._sending:
+            response, refusal = call_in_parent(_send_to_supervisor, msg)
         if refusal:
             raise AirflowRuntimeError(refusal)
+        if secret:
+            self._masked.add(secret)
         return response
 
     async def asend(self, msg: Any) -> Any:
-        return await self.comms.asend(msg) if os.getpid() == self._pid else self.send(msg)
+        # The SDK's own holds its lock while it awaits, so a plain `send` on the same event loop would deadlock.
+        return await asyncio.to_thread(self.send, msg)
 
 
 def _send_to_supervisor(msg: Any) -> tuple[Any, Any]:
