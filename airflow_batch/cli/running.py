@@ -20,6 +20,8 @@ from airflow_batch.engine.state.manifest import StoredRun
 from airflow_batch.errors import BatchError, Interrupted, StoreError
 from airflow_batch.lists.streaming import json_pieces, json_within
 from airflow_batch.pipeline import InvalidInputError, Pipeline, load_pipeline, parse_setting, read_json
+from airflow_batch.pipeline.json_text import parse_json
+from airflow_batch.pipeline.problems import CannotContinueError, Problems
 from airflow_batch.settings import MB, cores
 from airflow_batch.store import open_store
 from airflow_batch.values import indented, kind_of
@@ -32,6 +34,10 @@ Settings = Annotated[
 LogicalDate = Annotated[
     str | None, typer.Option(metavar="DATE", help="In ISO 8601: run.logical_date, and the start of the data interval.")
 ]
+Events = Annotated[
+    list[str] | None,
+    typer.Option("--event", metavar="JSON", help='One of run.events, such as {"extra": {"path": "a.csv"}}.'),
+]
 WorkDir = Annotated[
     str | None, typer.Option(metavar="DIR", help="The work store: a folder or URL. Default: the work_store setting.")
 ]
@@ -43,6 +49,7 @@ def run(
     input_file: InputFile = None,
     settings: Settings = None,
     logical_date: LogicalDate = None,
+    events: Events = None,
     run_id: Annotated[
         str | None, typer.Option(metavar="ID", help="Names the run. An unfinished one of that name is resumed.")
     ] = None,
@@ -53,14 +60,16 @@ def run(
     """Run a pipeline here, without Airflow, and print its result as JSON."""
     logging_to_stderr()
     pipeline = load_pipeline(file)
-    given, schedule = given_input(pipeline, input_file, settings or []), schedule_at(logical_date, pipeline)
+    given = given_input(pipeline, input_file, settings or [])
+    schedule = schedule_at(logical_date, pipeline, read_events(events))
     run_id = run_id or f"local__{datetime.now(UTC):%Y-%m-%dT%H.%M.%S}-{os.urandom(2).hex()}"
     store = open_store(work_dir, create=True)
     if not restart and (stored := StoredRun.find(store, pipeline.name, run_id)):
-        if logical_date and stored.manifest.schedule.logical_date != schedule.logical_date:
-            raise InvalidInputError(
-                f"Run {run_id!r} has another logical date. Use another --run-id, or --restart to drop its work."
-            )
+        for name, difference in (("logical_date", "another logical date"), ("events", "other events")):
+            if getattr(schedule, name) and getattr(schedule, name) != getattr(stored.manifest.schedule, name):
+                raise InvalidInputError(
+                    f"Run {run_id!r} has {difference}. Use another --run-id, or --restart to drop its work."
+                )
         if given is not None:
             offer_input(run_id, pipeline, given)
     with running_locally(store, pipeline, run_id):
@@ -89,6 +98,15 @@ def given_input(pipeline: Pipeline, input_file: str | None, settings: list[str])
     if not isinstance(given, dict):
         raise InvalidInputError(f"{input_file}: a run's input must be a JSON object, but this is {kind_of(given)}.")
     return given | dict(parse_setting(pipeline, setting) for setting in settings)
+
+
+def read_events(texts: list[str] | None) -> list[Any]:
+    problems, events = Problems("--event"), []
+    with suppress(CannotContinueError):
+        events = [parse_json(text, problems) for text in texts or ()]
+    if problems.found:
+        raise InvalidInputError("\n".join(map(str, problems.found)))
+    return events
 
 
 def _finish(run: Run, work_dir: str | None, workers: int | None) -> None:

@@ -15,6 +15,7 @@ from airflow_batch.errors import BatchError
 from airflow_batch.expressions import Tree, literal, references, struct
 from airflow_batch.lists.packing import Packed, unpack
 from airflow_batch.pipeline import Pipeline, Stage, rebuild_pipeline
+from airflow_batch.pipeline.schedules import in_zone
 from airflow_batch.values import decode
 
 
@@ -111,11 +112,13 @@ class Run(StoredRun):
         manifest = self.manifest
         # A plain template of a bound that is missing fails, where null would send a request without its filter.
         interval = {name: getattr(manifest.schedule, name) for name in ("data_interval_start", "data_interval_end")}
+        zone = self.pipeline.spec.timezone
         return {
             "id": manifest.run_id,
             "started_at": manifest.started_at,
-            "logical_date": manifest.schedule.logical_date,
-            **{name: bound for name, bound in interval.items() if bound is not None},
+            "logical_date": in_zone(manifest.schedule.logical_date, zone),
+            **{name: in_zone(bound, zone) for name, bound in interval.items() if bound is not None},
+            "events": [msgspec.structs.asdict(event) for event in manifest.schedule.events],
             "watermark": manifest.watermark and manifest.watermark.value,
             "output_dir": self.store.address(f"outputs/{self.home.removeprefix('runs/')}"),
         }

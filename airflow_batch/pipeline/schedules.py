@@ -23,6 +23,15 @@ def check_schedule(spec: PipelineSpec, invalid: set[str], problems: Problems) ->
         problems.add(("catchup",), "Catching up needs a date to start from.", "Give a start_date.")
 
 
+def in_zone(moment: str | None, zone: str) -> str | None:
+    """A time in ISO 8601, written with the offset that the zone then had, so that its date is the local one."""
+    if moment is None or zone == "UTC":
+        return moment
+    from zoneinfo import ZoneInfo
+
+    return datetime.fromisoformat(moment).astimezone(ZoneInfo(zone)).isoformat().replace("+00:00", "Z")
+
+
 def _check_cron(text: str, problems: Problems) -> None:
     if len(text.split()) == 1 and not text.strip()[0].isdigit():
         problems.unknown(("schedule",), "preset", text, PRESETS)

@@ -11,13 +11,24 @@ from airflow_batch.engine.state.watermarks import Watermark
 from airflow_batch.store import Store, key_part
 
 
+class AssetEvent(Struct, frozen=True, forbid_unknown_fields=True):
+    """An update of an asset that has started a run: one member of `run.events`."""
+
+    asset: str | None = None
+    extra: dict[str, Any] = {}
+    dag_id: str | None = None
+    run_id: str | None = None
+    at: str | None = None
+
+
 class Schedule(Struct, frozen=True):
-    """What the scheduler says of a run."""
+    """What the scheduler says of a run. Its times are in UTC."""
 
     logical_date: str | None = None
     data_interval_start: str | None = None
     data_interval_end: str | None = None
     is_backfill: bool = False
+    events: tuple[AssetEvent, ...] = ()
 
 
 class SealedInput(Struct):
