@@ -10,6 +10,7 @@ import threading
 import time
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from airflow_batch.errors import BatchError
@@ -25,6 +26,8 @@ RECHECK_SECONDS = 10.0
 
 _CONNECTION_FIELDS = ("conn_type", "host", "port", "schema", "login", "password", "extra")
 _SSH_SCHEMES = ("sftp", "ssh")
+_TALKATIVE_LOGGERS = ("asyncssh", "azure.core.pipeline.policies.http_logging_policy", "azure.identity")
+"""These clients take a dozen lines to report each login or request."""
 
 _importing = threading.Lock()
 
@@ -158,6 +161,8 @@ def _open_filesystem(scheme: str, conn_id: str | None, found: "Connection | None
         raise ConnectionSetupError(
             f"An {scheme}:// URL needs conn_id: the connection with the server's host and login."
         )
+    for log in map(logging.getLogger, _TALKATIVE_LOGGERS):
+        log.setLevel(log.level or logging.WARNING)
     try:
         # `ObjectStoragePath` would keep the first file system of each connection for as long as the process lives.
         files = get_fs(scheme, conn_id, _ssh_options(found) if found and scheme in _SSH_SCHEMES else None)
@@ -175,8 +180,6 @@ def _open_filesystem(scheme: str, conn_id: str | None, found: "Connection | None
 
 def _ssh_options(found: "Connection") -> dict[str, Any]:
     """What Airflow's `SSHHook` makes of a connection, and the provider's file system does not."""
-    if not (log := logging.getLogger("asyncssh")).level:
-        log.setLevel(logging.WARNING)  # It takes a dozen lines to report each login.
     extra = found.extra_dejson
     # Without these two, a server that falls silent would hold a call for ever.
     options: dict[str, Any] = {"connect_timeout": float(extra.get("conn_timeout") or 60), "keepalive_interval": 30}
@@ -188,7 +191,20 @@ def _ssh_options(found: "Connection") -> dict[str, Any]:
         options["known_hosts"] = f"* {host_key if ' ' in host_key else f'ssh-rsa {host_key}'}".encode()
     elif str(extra.get("no_host_key_check", True)).lower() == "false":
         options["known_hosts"] = ()  # This stands for the user's own known_hosts file.
+    elif str(extra.get("allow_host_key_change")).lower() != "true":
+        options["known_hosts"] = _known_keys(str(found.host), found.port)
     return options
+
+
+def _known_keys(host: str, port: int | None) -> tuple[Any, ...] | None:
+    """What the user's known_hosts file says of a server. None, which accepts any key, if it is not listed there."""
+    from asyncssh import read_known_hosts
+
+    if not (path := Path("~/.ssh/known_hosts").expanduser()).is_file():
+        return None
+    # Given a port, asyncssh would fall back on the keys of port 22, where another server may listen.
+    keys = read_known_hosts(str(path)).match(host if port in (None, 22) else f"[{host}]:{port}", "", None)
+    return tuple(keys) if keys[0] or keys[1] else None
 
 
 @cache
