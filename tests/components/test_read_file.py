@@ -6,7 +6,9 @@ from airflow_batch.columns import Column
 from airflow_batch.components.base import ConfigError
 from airflow_batch.components.builtin.read_file import ReadFile
 from airflow_batch.components.source import MalformedSourceError
+from airflow_batch.errors import BatchError
 from airflow_batch.formats.files import FileError, SourceChangedError
+from tests.support import running
 from tests.support.files import context, cut_small, read, read_table, records, write
 
 
@@ -128,3 +130,18 @@ def test_pieces_in_turn_are_whole_files(tmp_path):
     with cut_small(8, 10):
         [piece] = source.pieces_in_turn(context(tmp_path))
         assert sum(chunk.count for chunk in source.read(piece, context(tmp_path))) == 50
+
+
+def test_a_list_of_paths_is_read_in_its_order_and_each_file_once(tmp_path):
+    files = {"a.csv": "n\n1\n", "day=2/b.csv": "n\n2\n", "day=3/c.csv": "n\n3\n"}
+
+    def read_paths(path, given=None, **config):
+        pipeline = {"stages": [running.stage("read", "read_file", {"path": path, **config})]}
+        return running.run(pipeline, tmp_path, {"paths": given}, files)
+
+    assert read_paths("{{input.paths}}", ["day=2/b.csv", "a.csv", "day=2/b.csv"]) == [{"n": "2"}, {"n": "1"}]
+    assert read_paths(["*/c.csv", "{{input.paths}}.csv"], "a") == [{"n": "3", "day": "3"}, {"n": "1"}]
+    assert read_paths("{{input.paths}}", [], missing_ok=True) == []
+    for given, problem in [([], "empty list"), (["a.csv", "z.csv"], "No file matches .*z.csv"), ([None], "is null")]:
+        with pytest.raises(BatchError, match=problem):
+            read_paths("{{input.paths}}", given)

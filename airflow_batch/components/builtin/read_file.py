@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import fields, replace
+from fnmatch import fnmatchcase
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, Field
 
 from airflow_batch.columns import Columns
-from airflow_batch.components.base import Placement, StageContext
+from airflow_batch.components.base import Joined, Placement, StageContext
 from airflow_batch.components.builtin.list_files import FileSearch
 from airflow_batch.components.source import Piece, Source
 from airflow_batch.errors import BatchError
@@ -17,7 +18,9 @@ from airflow_batch.formats.files import File, FileError, locate
 from airflow_batch.formats.findings import NO_TABLE, columns_in, conflict_in
 from airflow_batch.formats.options import ColumnType, Part, ReadFormatName, ReadOptions
 from airflow_batch.formats.path_fields import PathFields, folder_columns
+from airflow_batch.formats.paths import join_pattern
 from airflow_batch.formats.registry import TABLES, load_reader, read_format_name
+from airflow_batch.values import LazyList
 
 _FORMATS_THAT_TAKE = {
     "pointer": ("json", "xml"),
@@ -51,6 +54,20 @@ def _pointer(pointer: str) -> str:
     return pointer
 
 
+def _join_patterns(pieces: list[tuple[Any, bool]]) -> str | list[str]:
+    """A template that is one value and nothing else may give a list of paths."""
+    given = [piece for piece, is_value in pieces if is_value or piece != ""]
+    if len(given) == 1 and isinstance(given[0], list | LazyList):
+        return [join_pattern([(each, True)]) for each in given[0]]
+    return join_pattern(pieces)
+
+
+def _not_empty(path: str | list[str]) -> str | list[str]:
+    if "" in ([path] if isinstance(path, str) else path):
+        raise ValueError("a path cannot be empty")
+    return path
+
+
 class ReadFile(Source, FileSearch):
     """Reads the records of a file, or of all that match a glob or are in a zip archive, in name order.
 
@@ -71,6 +88,9 @@ class ReadFile(Source, FileSearch):
         "result": [{"sku": "007", "price": 49.5}, {"sku": "008", "price": None}],
     }
 
+    path: Annotated[str | list[str], AfterValidator(_not_empty), Joined(_join_patterns)]  # type: ignore[assignment]
+    """A local path or a URL such as `s3://bucket/key`. It may be a glob, with `*`, `?`, `[a-z]` and `**`. A list of
+    them is read in its order, and a file that it names twice is read once."""
     format: ReadFormatName | None = None
     """By default the file's extension tells, after any `.gz` or `.zst`. With `lines`, each line is a string."""
     member: str | None = Field(default=None, min_length=1)
@@ -107,6 +127,14 @@ class ReadFile(Source, FileSearch):
             yield "header", "A file without a header takes its names from columns. Give them, in the file's order."
         if config.get("format") == "lines" and config.get("path_as"):
             yield "path_as", "A line is a string, to which no key can be added. Loop over list_files instead."
+
+    def matches(self, context: StageContext) -> list[File]:
+        if isinstance(self.path, str):
+            return super().matches(context)
+        if not (self.path or self.missing_ok):
+            raise FileError("path is an empty list, so there is no file to read. If that may happen, set missing_ok.")
+        searches = (self.model_copy(update={"path": path}) for path in self.path)
+        return list({file.path: file for search in searches for file in search.matches(context)}.values())
 
     def survey(self, context: StageContext) -> list[Piece]:
         return list(self._pieces(context, cuts=True))
@@ -178,7 +206,13 @@ class ReadFile(Source, FileSearch):
         return File(**piece.where["file"], conn_id=self.conn_id or None)
 
     def _folders(self, path: str, context: StageContext) -> dict[str, str]:
-        return folder_columns(path, locate(self.path, context.folder, self.conn_id)) if "=" in path else {}
+        if "=" not in path:
+            return {}
+        written = [self.path] if isinstance(self.path, str) else self.path
+        patterns = [locate(each, context.folder, self.conn_id) for each in written]
+        # The first pattern that matches has found the file. A member's path goes on after that of its archive.
+        matching = (each for each in patterns if path == each or fnmatchcase(path, f"{each.replace('**/', '*')}*"))
+        return folder_columns(path, next(matching, "/".join(patterns)))
 
     def _options(self, folders: Mapping[str, str]) -> ReadOptions:
         given = {option.name: getattr(self, option.name) for option in fields(ReadOptions) if option.name != "supplied"}
