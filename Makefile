@@ -5,9 +5,13 @@ UV_INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode
 INSTALL := $(UV_INSTALL) --python $(BIN)/python --constraints constraints.txt
 COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate
 VERSIONS := oldest newest
+# One of Airflow's official constraints files, whole, and the Python that it is for.
+OFFICIAL_CONSTRAINTS ?= $(wildcard ../shared/public/airflow-constraints/3.2.1-python3.12.txt)
+OFFICIAL_AIRFLOW ?= 3.2.1
+OFFICIAL_PYTHON ?= 3.12
 OVERRIDES_newest := --overrides .ci/overrides-newest.txt
 
-.PHONY: run test test-slow test-versions lint format bench docs constraints
+.PHONY: run test test-slow test-versions test-constrained lint format bench docs constraints
 
 run: .venv/.run  ## Start Airflow, run the tutorial, and serve until Ctrl-C
 	@PORT=$(PORT) exec $(BIN)/python -m dev.demo
@@ -15,13 +19,25 @@ run: .venv/.run  ## Start Airflow, run the tutorial, and serve until Ctrl-C
 test: .venv/.dev  ## The tests, with a running Airflow among them
 	$(BIN)/pytest -q -m "not slow" --numprocesses 2 --dist loadfile
 
-test-slow: .venv/.dev  ## Crashes, Celery, the browser and installation
+test-slow: .venv/.dev .venv/lineage  ## Crashes, Celery, the browser and installation
 	$(BIN)/pytest -q -m slow --numprocesses 2 --dist loadfile
 
-test-versions: $(VERSIONS:%=test-on-%)  ## The tutorial and the tab, on the oldest and the newest Airflow
+test-versions: $(VERSIONS:%=test-on-%) test-constrained  ## The oldest and the newest Airflow, and its official constraints
 
 test-on-%: .venv/.dev .venv/airflow-%/.installed
 	TEST_AIRFLOW_PYTHON=.venv/airflow-$*/bin/python $(BIN)/pytest -q tests/live/test_versions.py tests/ui/test_in_airflow.py
+
+ifdef OFFICIAL_CONSTRAINTS
+test-constrained: .venv/.uv
+	$(BIN)/uv venv --quiet --clear --python $(OFFICIAL_PYTHON) .venv/constrained
+	$(UV_INSTALL) --python .venv/constrained/bin/python --constraints $(OFFICIAL_CONSTRAINTS) \
+		apache-airflow==$(OFFICIAL_AIRFLOW) apache-airflow-providers-postgres apache-airflow-providers-sqlite \
+		hypothesis psycopg[binary] pytest --editable ".[xlsx]"
+	.venv/constrained/bin/pytest -q -m "not slow" tests/test_cases.py tests/test_values.py tests/services/sql
+else
+test-constrained:
+	@echo "Skipped, as OFFICIAL_CONSTRAINTS names no file. docs/deployment.md says where Airflow publishes them."
+endif
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -53,6 +69,12 @@ constraints: .venv/.uv  ## Pin whatever pyproject.toml has gained
 # Kept apart, as it is an Airflow plugin, and every task would spend time importing it.
 .venv/peers: .venv/.uv
 	$(INSTALL) --target $@ --no-deps dag-factory==1.1.0
+
+# Kept apart for the same reason.
+.venv/lineage: .venv/.uv constraints.txt
+	$(INSTALL) --target $@ --no-deps apache-airflow-providers-openlineage openlineage-integration-common \
+		openlineage-python openlineage-sql
+	@touch $@
 
 .venv/.uv:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=...")'

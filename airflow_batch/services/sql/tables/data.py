@@ -13,7 +13,7 @@ from typing import Any
 from airflow_batch import dates
 from airflow_batch.columns import Column, LogicalType
 from airflow_batch.errors import BatchError, did_you_mean
-from airflow_batch.formats.options import ColumnType
+from airflow_batch.formats.options import TEMPORAL, ColumnType, declared_column
 from airflow_batch.formats.records import UnwritableError, column_blocks
 from airflow_batch.services.sql.tables.fitting import fits_double
 from airflow_batch.values import (
@@ -53,7 +53,7 @@ class Profile:
 
     def add(self, values: list[Any]) -> None:
         self._kinds |= (kinds := set(map(type, values)) - {NoneType})
-        if self.column.type == "date":
+        if self.column.type in ("date", "timestamp"):
             for moment in map(dates.read_iso, set(filter(None, values))):
                 if isinstance(moment, datetime):
                     self._times.add("timestamptz" if moment.tzinfo else "timestamp")
@@ -117,7 +117,9 @@ class Data:
     def column(self, name: str) -> Column:
         """What is known of a column without a look at its values."""
         known, declared = self._known.get(name, Column()), self._declared.get(name)
-        return known if declared is None or (declared, known.type) == ("number", "decimal") else Column(declared)
+        return (
+            known if declared is None or (declared, known.type) == ("number", "decimal") else declared_column(declared)
+        )
 
     def profiles(self, names: Sequence[str]) -> dict[str, Profile]:
         profiles = {name: Profile(self.column(name)) for name in names}
@@ -126,7 +128,7 @@ class Data:
             name
             for name, profile in profiles.items()
             if profile.column.type is None
-            or self._declared.get(name) == "date"
+            or self._declared.get(name) in TEMPORAL
             or (profile.column.type in _NUMERIC and (numeric or self._declared.get(name)))
         ]
         if unsettled:
