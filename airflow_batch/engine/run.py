@@ -120,13 +120,16 @@ class Run(StoredRun):
             **{name: in_zone(bound, zone) for name, bound in interval.items() if bound is not None},
             "events": [msgspec.structs.asdict(event) for event in manifest.schedule.events],
             "watermark": manifest.watermark and manifest.watermark.value,
+            "previous": manifest.previous and msgspec.structs.asdict(manifest.previous),
             "output_dir": self.store.address(f"outputs/{self.home.removeprefix('runs/')}"),
         }
 
 
 def _definition(stage: Stage) -> dict[str, Any]:
     """A stage's keys, save those that only say how patiently its calls are made."""
-    return stage.spec.model_dump(exclude={"airflow", "description", "retry", "timeout", "rate_limit", "effects"})
+    return stage.spec.model_dump(
+        exclude={"airflow", "description", "retry", "timeout", "rate_limit", "budget", "effects"}
+    )
 
 
 def _body_definition(loop: Stage) -> list[Any]:
@@ -143,7 +146,7 @@ def _name_of_code(handler: Any) -> str:
 
 def trees_of(stage: Stage) -> list[Tree | None]:
     """All that a stage evaluates, short of its loop stages."""
-    return [stage.argument, *stage.trees.values(), stage.when, stage.bulk_results, stage.bulk_error]
+    return [stage.argument, *stage.trees.values(), stage.when, stage.bulk_results, stage.bulk_error, stage.guards]
 
 
 def family_trees(stage: Stage) -> list[Tree | None]:

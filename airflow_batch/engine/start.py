@@ -18,10 +18,12 @@ from airflow_batch.engine.run import Run, stages_read_by
 from airflow_batch.engine.secret_inputs import seal, unsealed
 from airflow_batch.engine.state.manifest import DagRunKey, Manifest, Schedule, StoredRun, run_home
 from airflow_batch.engine.state.plans import latest_plan
+from airflow_batch.engine.state.previous import previous_run
 from airflow_batch.engine.state.watermarks import watermark_key
 from airflow_batch.engine.variables import pin_variables
 from airflow_batch.errors import BatchError
 from airflow_batch.pipeline import Pipeline, resolve_input
+from airflow_batch.pipeline.imports import check_imports
 from airflow_batch.store import FORMAT_VERSION, Store, stamp_as_current
 from airflow_batch.values import encode
 
@@ -47,6 +49,7 @@ def start_run(
     earlier = StoredRun.find(store, name, run_id)
     if earlier and is_restart:
         manifest.was_restarted, manifest.dag_run = True, dag_run or earlier.manifest.dag_run
+    manifest.previous = previous_run(store, name, earlier.manifest if earlier and is_restart else None)
     try:
         run = _prepared(
             store, manifest, pipeline, given, is_running, earlier.manifest if earlier and is_restart else None
@@ -112,6 +115,7 @@ def _prepared(
     store.put(f"{stored.folder}/input-{manifest.input_digest}.json", text, durable=True)
     if pipeline is None:
         return stored
+    check_imports(pipeline)
     manifest.variables = pin_variables(pipeline, manifest.variables)
     manifest.path, manifest.digest = str(Path(pipeline.path).absolute()), pipeline.digest
     manifest.stages = {stage.id: stage.spec.component.replace("-", "_") for stage in pipeline.stages.values()}

@@ -18,7 +18,7 @@ from airflow_batch.operators.ranges import count_records
 from airflow_batch.operators.run import own_run, start_afresh
 from airflow_batch.operators.stage import default_ranges
 from airflow_batch.operators.xcoms import publish_result
-from airflow_batch.pipeline import InvalidInputError, Stage, resolve_input
+from airflow_batch.pipeline import InvalidInputError, InvalidPipelineError, Stage, resolve_input
 from airflow_batch.settings import cores
 from airflow_batch.store import Store, open_store
 
@@ -52,7 +52,7 @@ class PipelineOperator(BatchOperator):
 
     def is_worth_retrying(self, error: BatchError) -> bool:
         # Our default retries are for a worker that dies. Whoever asks for retries means errors too.
-        if isinstance(error, InvalidInputError) or self.definition.problems:
+        if isinstance(error, InvalidInputError | InvalidPipelineError) or self.definition.problems:
             return False
         pipeline = self.definition.pipeline
         return self.definition.has_own_retries and any(stage.waits for stage in pipeline.stages.values())

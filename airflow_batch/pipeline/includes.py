@@ -88,7 +88,7 @@ class _Expansion:
         result = _computing(include, renaming(included.result), included.spec.result or [*included.stages])
         needs = include.needs if in_loop else include.needs | {each.id for each in (*entries, *members)}
         config = struct({"path": literal(include.written("path")), "input": given})  # What a test's mock is given.
-        return [*entries, *members, replace(result, argument=config, when=entered, needs=needs)]
+        return [*entries, *members, replace(result, argument=config, when=entered, needs=needs, guards=include.guards)]
 
     def _entries(self, include: Stage, contract: IncludedInput) -> tuple[list[Stage], Tree, Tree | None]:
         """The stage that comes first outside loops, the tree of the input, and the condition for the others to run."""
@@ -225,7 +225,7 @@ def _computing(include: Stage, value: Tree, result: Any = None) -> Stage:
     assert include.included
     config = {**include.spec.config, "declared": include.included.spec.input, "result": result}
     trees = {"value": value}
-    return replace(include.with_spec(config=config), trees=trees, argument=struct(trees), included=None)
+    return replace(include.with_spec(config=config), trees=trees, argument=struct(trees), included=None, guards=None)
 
 
 def _has_run(stage_id: str) -> Tree:

@@ -19,6 +19,7 @@ from airflow_batch.expressions import (
     with_time_limit,
 )
 from airflow_batch.pipeline.configs import check_config, parse_fields
+from airflow_batch.pipeline.guards import parse_guards
 from airflow_batch.pipeline.included_inputs import IncludedInput
 from airflow_batch.pipeline.inputs import check_schemas, declared_inputs
 from airflow_batch.pipeline.model import Pipeline, Stage
@@ -131,7 +132,8 @@ def _parse_stage(node: StageNode, checker: ReferenceChecker) -> Stage:
         node.trees,
         struct(node.arguments),
         when=None if spec.when is None else checker.parse(parse_when, spec.when, node.at("when")),
-        calls_per_second=calls_per_second(spec.rate_limit) if spec.rate_limit else None,
+        calls_per_second=calls_per_second(spec.rate) if spec.rate else None,
+        guards=parse_guards(node, checker),
         bulk_results=of_bulk("results"),
         bulk_error=of_bulk("error"),
         completes=node.completes.id if node.completes else None,

@@ -27,6 +27,8 @@ class Stage:
     calls_per_second: float | None = None
     bulk_results: Tree | None = None
     bulk_error: Tree | None = None
+    guards: Tree | None = None
+    """Its `expect` and the `cost` of its `budget`: see `guards.parse_guards`."""
     loop_stages: tuple["Stage", ...] = ()
     on_complete: tuple["Stage", ...] = ()
     completes: str | None = None

@@ -7,6 +7,7 @@ from typing import Any
 from msgspec import Struct
 
 from airflow_batch.engine.state.outcomes import Attempt, Outcome, latest_outcome
+from airflow_batch.engine.state.previous import PreviousRun, note_end
 from airflow_batch.engine.state.watermarks import Watermark
 from airflow_batch.store import Store, key_part
 
@@ -80,6 +81,7 @@ class Manifest(Struct):
     variables: dict[str, str | None] = {}
     """The Airflow Variables that the pipeline reads, save for the sensitive ones."""
     secret_input: SealedInput | None = None
+    previous: PreviousRun | None = None
 
 
 class End(Struct):
@@ -149,6 +151,7 @@ class StoredRun:
         return end if end and (end.nonce, end.generation) == (self.manifest.nonce, self.manifest.generation) else None
 
     def mark_ended(self, *, succeeded: bool, watermark: str | None = None) -> None:
+        note_end(self, succeeded=succeeded)
         self.store.save(
             f"{self.home}/end.json",
             End(self.manifest.nonce, self.manifest.generation, time.time(), succeeded, watermark),
