@@ -11,7 +11,7 @@ from airflow_batch.engine.search.ranged import RangedRecords
 from airflow_batch.engine.state.manifest import StoredRun
 from airflow_batch.engine.state.outcomes import Attempt
 from airflow_batch.engine.state.plans import LoopPlan, Plan, latest_plan
-from airflow_batch.engine.state.progress import CallProgress, Progress, read_progress
+from airflow_batch.engine.state.progress import CallProgress, Progress, Spending, read_progress
 from airflow_batch.errors import plural
 from airflow_batch.stats import STATS, Counts
 
@@ -49,6 +49,10 @@ class StageStatus(Struct):
     notes: list[str] = []
     pause: str | None = None
     """Why it waits, during an outage."""
+    waits: list[str] = []
+    """A sentence for each stage that waits for a shared rate."""
+    spending: dict[str, Spending] = {}
+    """Of each of a loop's stages that has a budget."""
     fraction: float = 0.0
     elapsed: float = 0.0
     per_second: float = 0.0
@@ -89,6 +93,10 @@ def stage_status(run: StoredRun, stage_id: str, *, has_ended: bool | None = None
         status.total, status.elapsed, status.errors = stats["total"], stats["elapsed_seconds"], outcome.errors
         status.fraction = status.counts.done / status.total if status.total else 1.0
         status.nested_errors = outcome.nested_errors
+        for name in status.spending.keys() & stats.get("spent", {}).keys():
+            spent = stats["spent"][name]
+            spent = spent if isinstance(spent, int) else float(spent)
+            status.spending[name] = structs.replace(status.spending[name], spent=spent)
     if plan and plan.total is not None:
         _add_loop(status, run, plan, is_whole=bool(stats and stats["unprocessed"] == 0))
     if (
@@ -122,7 +130,9 @@ def statuses_in_one_process(
 
 
 def _add_call_progress(status: StageStatus, attempt: Attempt) -> None:
-    if (progress := CallProgress(attempt.store, attempt.folder).read()) and (start := attempt.start()):
+    call = CallProgress(attempt.store, attempt.folder)
+    status.waits = call.read_waits() if status.state == "running" else []
+    if (progress := call.read()) and (start := attempt.start()):
         done, status.total = progress
         status.counts, status.fraction = Counts(done), min(done / status.total, 1) if status.total else 0.0
         if status.state == "running":
@@ -160,8 +170,14 @@ def _add_progress(status: StageStatus, plan: Plan, ranges: dict[int, Progress], 
         if status.state == "running" and progress.running and now - progress.samples[-1][0] < _SILENT_SECONDS:
             current = (progress.current_index, progress.current_item, progress.current_stage)
             status.running.append(RunningRange(number, bounds.label, progress.fraction, *current))
-            status.pause = status.pause or progress.pause
+            status.pause, status.waits = status.pause or progress.pause, status.waits or progress.waits
     status.errors = merged(status.errors)
+    # The range that reported last has the current limit. One that has made no call yet knows of no spending.
+    for progress in sorted(ranges.values(), key=lambda each: each.samples[-1][0]):
+        for name, each in progress.spending.items():
+            known = status.spending.get(name, each)
+            spent = max(each.spent, known.spent) if each.counts_calls == known.counts_calls else each.spent
+            status.spending[name] = structs.replace(each, spent=spent)
 
     if series := [progress.samples for progress in ranges.values() if progress.samples[-1][0] >= since]:
         first, last = min(samples[0][0] for samples in series), max(samples[-1][0] for samples in series)

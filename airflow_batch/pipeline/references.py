@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
+from difflib import get_close_matches
 from functools import partial
 from typing import Any
 
@@ -189,10 +190,10 @@ class ReferenceChecker:
                 return f"Did you mean {root}.{word}{'.output' * (root == 'stages')}?"
         of_loops = ["context", "records" if self.group else "record"] if self._loops() else []
         of_retries = ["attempt"] if self.in_call and self.stage and self.stage.spec.retry else []
-        suggestion = did_you_mean(word, ["input", "stages", "run", "var", *of_loops, *of_retries, *self.further_roots])
-        if self.further_roots and suggestion.startswith("Known"):
+        roots = ["input", "stages", "run", "var", *of_loops, *of_retries, *self.further_roots]
+        if self.further_roots and not get_close_matches(word.lower(), roots, cutoff=0.75):
             return f"Did you mean {self.further_roots[0]}.{word}? Text goes in single quotes: '{word}'."
-        return suggestion
+        return did_you_mean(word, roots)
 
 
 def _record_members(loop: StageNode) -> tuple[str, ...]:

@@ -75,6 +75,6 @@ def _status(run: StoredRun, dag_run: DagRun, task_id: str) -> StageStatus:
         return structs.replace(before, state="not_run" if has_ended else "waiting", error=None, has_output=False)
 
     status = stage_status(run, stage_id, has_ended=has_ended, since=_since(first))
-    if last.state == "failed" and status.state != "failed":
+    if "failed" in (first.state, last.state) and status.state != "failed":
         status.state, status.error = "failed", "Its task has failed. The task's log says why."
     return status

@@ -20,7 +20,7 @@ from tests.support.limits import FixedWindow, InFlight, SlidingWindow, TokenBuck
 GET = Request("GET", Url.parse("http://api.test"), {}, 30)
 
 
-async def unpaced():
+async def unpaced(is_new):
     pass
 
 
@@ -120,11 +120,11 @@ def test_a_long_wait_holds_up_every_request():
 def test_a_repeated_request_takes_a_new_turn_under_the_rate_limit():
     turns, server = [], Server(TokenBucket(80, 8).admits)
 
-    async def pace():
-        turns.append(1)
+    async def pace(is_new):
+        turns.append(is_new)
 
     serve(server, 200, pace=pace)
-    assert len(turns) >= server.refused > 0
+    assert sum(turns) == server.refused > 0
 
 
 @pytest.mark.parametrize(("retry_after", "least", "most"), [(None, 130, 140), (1, 130, 140), (1800, 3600, 3610)])

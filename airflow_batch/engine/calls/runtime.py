@@ -1,17 +1,23 @@
 """Binds the stages of one task to their components, and holds what their calls share."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from airflow_batch.components.base import HOOKS, Call, Operation, StageContext
+from airflow_batch.components.base import HOOKS, Call, Compute, Operation, StageContext
+from airflow_batch.engine.calls import guards
 from airflow_batch.engine.calls.caller import Caller
 from airflow_batch.engine.calls.executors import Executor, ThreadExecutor, is_async
 from airflow_batch.engine.calls.lifecycle import BoundCall, Lifecycle, hooks_named
 from airflow_batch.engine.calls.lists import ListFactory
 from airflow_batch.engine.calls.outages import CircuitBreaker, OutagePolicy
-from airflow_batch.engine.calls.pacing import Pacer, Share
+from airflow_batch.engine.calls.pacing import Pacer, Sharing
 from airflow_batch.engine.scope import Constants, Scope
+from airflow_batch.engine.state.progress import Spending
+from airflow_batch.expressions import literal, variable
+from airflow_batch.expressions.tree import path
 from airflow_batch.pipeline.model import Stage
 
 if TYPE_CHECKING:
@@ -25,14 +31,14 @@ class Runtime:
         self,
         folder: Path,
         lists: ListFactory | None = None,
-        share: Share = Share(),  # noqa: B008
+        sharing: Sharing = Sharing(),  # noqa: B008
         event_loop: "AbstractEventLoop | None" = None,
         outages: OutagePolicy = OutagePolicy(),  # noqa: B008
     ) -> None:
         self.folder, self.lists = folder, lists or ListFactory()
         self.breakers: list[CircuitBreaker] = []
         self._outages = outages
-        self._share, self._event_loop = share, event_loop
+        self._sharing, self._event_loop = sharing, event_loop
         self._calls: list[BoundCall] = []
         self._pacers: dict[str, Pacer] = {}
 
@@ -41,6 +47,19 @@ class Runtime:
         if isinstance(operation := stage.component.bind(self.context(stage, scope, **further)), Call):
             self._calls.append((stage, operation))
         return operation
+
+    def bind_single(self, stage: Stage, scope: Scope, **further: Any) -> Call:
+        """Sets up a stage that is in no loop, as a call whose argument is bound."""
+        if isinstance(operation := self.bind(stage, scope, **further), Compute):
+            tree = operation.tree
+
+            def compute(attempt: dict[str, Any]) -> Any:
+                return self.lists.evaluated(scope.with_roots(attempt=literal(attempt)).evaluate(tree))
+
+            operation = Call(compute, path("attempt"))
+        call = guards.bound(stage, operation, scope, self.lists.evaluated)
+        assert isinstance(call, Call)
+        return call
 
     def context(self, stage: Stage, scope: Scope, **further: Any) -> StageContext:
         return StageContext(
@@ -52,7 +71,10 @@ class Runtime:
             argument=stage.argument,
             new_list=self.lists.new_list,
             pace=partial(self.pace, stage),
-            constants=Constants(stage.trees, scope),
+            expects=bool(stage.spec.expect),
+            check=guards.check_part,
+            charge=guards.charge,
+            constants=Constants(stage.trees, scope.with_roots(attempt=variable("attempt"))),
             timeout=stage.spec.timeout,
             traits=stage.traits,
             **further,
@@ -64,8 +86,28 @@ class Runtime:
             self.breakers.append(breaker := CircuitBreaker(stage, self._outages, self.executor.sleep))
         return Caller(stage, call, self._pacer(stage), self.executor, breaker)
 
-    async def pace(self, stage: Stage) -> None:
-        await self._pacer(stage).turn(self.executor.sleep)
+    async def pace(self, stage: Stage, is_new: bool = True) -> None:
+        await self._pacer(stage).turn(is_new)
+
+    @contextmanager
+    def opened(self) -> Iterator[None]:
+        """Brackets the task's calls with the handlers' hooks, and then gives back its parts of rates and budgets."""
+        try:
+            with self.lifecycle.opened():
+                yield
+        finally:
+            for pacer in list(self._pacers.values()):
+                pacer.close()
+
+    @property
+    def spending(self) -> dict[str, Spending]:
+        """Of each stage that has a budget."""
+        return {stage_id: pacer.budget.spending for stage_id, pacer in list(self._pacers.items()) if pacer.budget}
+
+    @property
+    def refusal(self) -> str | None:
+        """Why a budget has stopped the task's loop, if one has."""
+        return next(filter(None, (pacer.budget.refusal for pacer in self._pacers.values() if pacer.budget)), None)
 
     @cached_property
     def executor(self) -> Executor:
@@ -88,5 +130,6 @@ class Runtime:
 
     def _pacer(self, stage: Stage) -> Pacer:
         if stage.id not in self._pacers:
-            self._pacers.setdefault(stage.id, Pacer(stage.calls_per_second, self._share))
+            pacer = Pacer(self._sharing.rate(stage), self._sharing.budget(stage), self.executor)
+            self._pacers.setdefault(stage.id, pacer)
         return self._pacers[stage.id]

@@ -6,6 +6,7 @@ from itertools import takewhile
 
 from airflow_batch.columns import Column, Columns
 from airflow_batch.components.base import Assign, Call, Compute, Gate, Operation
+from airflow_batch.engine.calls import guards
 from airflow_batch.engine.calls.runtime import Runtime
 from airflow_batch.engine.loop.tracking import NestedLog
 from airflow_batch.engine.scope import Scope
@@ -34,6 +35,7 @@ class Nested:
     """The step of a foreach within a foreach."""
 
     config: Tree
+    """An object of the loop's `config`, and of the `checks` of its outcome."""
     body: "Body"
 
 
@@ -163,11 +165,7 @@ class Body:
             self._scope = scope.with_stages({stage.id: never} | {each.id: never for each in stage.on_complete})
             return None
 
-        operation = (
-            self._nested(stage)
-            if stage.loop_stages
-            else _bound(self.runtime.bind(stage, scope, concurrency=self._concurrency), scope)
-        )
+        operation = self._nested(stage) if stage.loop_stages else self._operation(stage)
         names = {member: f"{member}{self.depth}_{len(scope.stages)}_" for member in stage.reports}
         self.own.update(names.values())
         self._scope = scope.with_stages({stage.id: struct({key: variable(name) for key, name in names.items()})})
@@ -177,6 +175,10 @@ class Body:
         followers = [bound for each in stage.on_complete if (bound := self._bind(each))]
         return BoundStage(stage, operation, when, names, results, error, followers)
 
+    def _operation(self, stage: Stage) -> Operation:
+        operation = self.runtime.bind(stage, self._scope, concurrency=self._concurrency)
+        return guards.bound(stage, operation, self._scope, self.runtime.lists.evaluated)
+
     def _nested(self, stage: Stage) -> Nested:
         # Under a parallel loop, that loop's workers already use up the calls that may be in flight.
         spreads = stage.written("parallel") and not self._within_parallel
@@ -184,7 +186,8 @@ class Body:
         columns = list_columns(self._scope.bind(stage.trees["items"]))
         options = replace(self.options, keeps_results=True, columns=columns)
         body = Body(stage, self._scope, self.runtime, width, options, self)
-        return Nested(self._scope.bind(stage.argument), body)
+        config = self._scope.bind(stage.argument)
+        return Nested(struct({"config": config, "checks": guards.checks_of(stage, self._scope)}), body)
 
 
 def _columns_after(bound: BoundStage, columns: Columns | None) -> Columns | None:
@@ -196,18 +199,6 @@ def _columns_after(bound: BoundStage, columns: Columns | None) -> Columns | None
         return columns and {**columns, stage.spec.into: Column()}
     is_for_all = bound.when is None and stage.spec.accept == "no_failures" and stage.spec.bulk is None
     return row_columns(bound.operation.tree) if is_for_all and isinstance(bound.operation, Compute) else None
-
-
-def _bound(operation: Operation, scope: Scope) -> Operation:
-    match operation:
-        case Compute(tree):
-            return Compute(scope.bind(tree))
-        case Gate(condition):
-            return Gate(scope.bind(condition))
-        case Assign(name, value):
-            return Assign(name, scope.bind(value))
-        case Call(_, argument):
-            return replace(operation, argument=scope.bind(argument))
 
 
 def _surely_false(condition: Tree) -> bool:

@@ -10,7 +10,7 @@ from airflow_batch.engine.calls.caller import Caller
 from airflow_batch.engine.calls.outages import WaitingLoop
 from airflow_batch.engine.loop.blocks import Record
 from airflow_batch.engine.loop.tracking import NOT_RECALLED
-from airflow_batch.errors import TASK_ERRORS, TRANSIENT_ERRORS, BatchError, LimitError, OutageError
+from airflow_batch.errors import TASK_ERRORS, TRANSIENT_ERRORS, BatchError, ExpectationError, LimitError, OutageError
 from airflow_batch.expressions import is_true
 from airflow_batch.pipeline.model import Stage
 from airflow_batch.values import LazyList, encode, kind_of, preview, to_text
@@ -46,7 +46,7 @@ class BulkStage:
         assert bulk is not None
         self.size, self.max_bytes = bulk.size, bulk.max_bytes
         self._id, self._caller, self._argument, self._results, self._error = stage.id, caller, argument, results, error
-        self._into = stage.spec.into
+        self._into, self._has_effects = stage.spec.into, stage.traits.effects
         self._isolates = stage.component.isolates if bulk.isolate is None else bulk.isolate
 
     def measure(self, value: Any) -> int:
@@ -57,21 +57,23 @@ class BulkStage:
         return size
 
     async def run(self, records: list[Record], loop: WaitingLoop, outer: tuple[Any, ...], fail: Fail) -> None:
-        """Gives each record its new value or its error."""
+        """Gives each record its new value or its error, after which it no longer `joins`."""
         if self._follows_nested is None:
             await self._send(records, loop, outer, fail)
             return
         unsent = [(record, [record.value] if self._follows_nested else None) for record in records]
-        if unsent := [(record, argument) for record, argument in unsent if not self._recall(record, argument)]:
-            await self._send([record for record, _ in unsent], loop, outer, fail)
-        for record, argument in unsent:
-            if record.tracked:
-                record.tracked.keep(self._id, argument, [record.value, record.output])
+        try:
+            if unsent := [(record, argument) for record, argument in unsent if not self._recall(record, argument)]:
+                await self._send([record for record, _ in unsent], loop, outer, fail)
+        finally:
+            for record, argument in unsent:
+                if record.tracked and not record.joins:
+                    record.tracked.keep(self._id, argument, [record.value, record.output])
 
     def _recall(self, record: Record, argument: Any) -> bool:
         if record.tracked is None or (recalled := record.tracked.recall(self._id, argument)) is NOT_RECALLED:
             return False
-        record.value, record.output = recalled
+        (record.value, record.output), record.joins = recalled, False
         return True
 
     async def _send(self, records: list[Record], loop: WaitingLoop, outer: tuple[Any, ...], fail: Fail) -> None:
@@ -82,7 +84,7 @@ class BulkStage:
         called = False
         try:
             argument = self._argument(values, outer) if self._argument else [record.argument for record in records]
-            output = await self._caller.attempts(argument, loop, records=len(records))
+            output = await self._caller.attempts(argument, loop, records=values)
             called = True
             if isinstance(output, Report):
                 output = output.output
@@ -93,6 +95,7 @@ class BulkStage:
             raise
         except Exception as error:
             # After a call that worked, or one whose fate is unknown, calling again could repeat its effects.
+            called = called or (isinstance(error, ExpectationError) and self._has_effects)
             had_effects = called or isinstance(error, TRANSIENT_ERRORS) or getattr(error, "partly_applied", False)
             if self._isolates and len(records) > 1 and not had_effects:
                 await self._send(records[: len(records) // 2], loop, outer, fail)
@@ -101,11 +104,12 @@ class BulkStage:
                 for record in records:
                     await self._caller.failed(record.value, error)
                     fail(record, self._id, error)
+                    record.joins = False
             return
 
         error_in = self._error and self._error(values, outer)
         for position, record in enumerate(records):
-            record.output = output
+            record.output, record.joins = output, False
             if results or self._caller.reports_outcomes:
                 try:
                     await self._accept(record, results[position] if results else output, error_in)

@@ -7,6 +7,7 @@ from typing import Any
 
 from airflow_batch.components.base import ListWriter, Report
 from airflow_batch.components.builtin.foreach import ForEach
+from airflow_batch.engine.calls.guards import failed_expectation
 from airflow_batch.engine.calls.lists import PlainList
 from airflow_batch.engine.calls.outages import RecordAbandoned
 from airflow_batch.engine.error_groups import grouped, merged
@@ -14,12 +15,13 @@ from airflow_batch.engine.loop.blocks import RecordBlock
 from airflow_batch.engine.loop.body import Body
 from airflow_batch.engine.loop.codegen import CompiledLoop, compile_body
 from airflow_batch.engine.loop.keys import DuplicateKeyError, NullKeyError, content_digest, key_of
-from airflow_batch.engine.loop.limits import FailureLimit, LoopFailedError
+from airflow_batch.engine.loop.limits import FailureLimit
 from airflow_batch.engine.loop.ordering import KeyOrder
 from airflow_batch.engine.loop.partial import PartialLoop
 from airflow_batch.engine.loop.record_loop import RecordLoop
 from airflow_batch.engine.loop.tracking import TrackedRecord, key_of_seed
 from airflow_batch.engine.messages import ErrorLog
+from airflow_batch.errors import BatchError
 from airflow_batch.stats import Counts
 from airflow_batch.values import LazyList, blocks_of
 
@@ -65,9 +67,9 @@ class NestedLoop:
 
     async def __call__(
         self, values: dict[str, Any], outer: tuple[Any, ...], outer_loop: RecordLoop, parent: TrackedRecord
-    ) -> tuple[Report, LoopFailedError | None]:
+    ) -> tuple[Report, BatchError | None]:
         body, started = self._body, time.monotonic()
-        config = ForEach.parse(values)
+        config = ForEach.parse(values["config"])
         total, prefix = len(config.items), f"{key_of_seed(parent.seed)}:{body.loop.id}"
         limit = FailureLimit.of(config, total)
         new_list = body.runtime.lists.new_list if isinstance(config.items, LazyList) else PlainList
@@ -91,7 +93,10 @@ class NestedLoop:
         if sink.counts.done < total and not error:
             raise RecordAbandoned
         stats = sink.counts.stats(total, time.monotonic() - started)
-        return Report(sink.output.finish() if sink.output else [], stats, failures, loop.named_variables()), error
+        output = sink.output.finish() if sink.output else []
+        if not error and (unexpected := failed_expectation(values["checks"], output, stats)):
+            return Report(None, stats, failures, loop.named_variables()), unexpected
+        return Report(output, stats, failures, loop.named_variables()), error
 
     def _recognised(
         self, blocks: Iterator[RecordBlock], config: ForEach, prefix: str, work: dict[str, Any] | None

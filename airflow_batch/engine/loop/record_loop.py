@@ -6,6 +6,7 @@ import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from functools import partial
+from itertools import takewhile
 from typing import Any, Protocol
 
 from airflow_batch.engine.calls.outages import RecordAbandoned
@@ -281,7 +282,7 @@ class RecordLoop:
         try:
             await job[1]()
         except RecordAbandoned:
-            self.stopped = True
+            self.stopped, self.deadline = True, 0
         finally:
             with self._lock:
                 self._busy[job[0]] -= 1
@@ -392,7 +393,11 @@ class RecordLoop:
         if self.stopped and (groups is self.groups[0] or self.compiled.sets_variables_ahead):
             records = list(self._in_time(records))
         if members := [record for record in records if record.joins]:
-            await groups.stage.run(members, self, self.outer, self._fail)
+            try:
+                await groups.stage.run(members, self, self.outer, self._fail)
+            except RecordAbandoned:  # The group may have been split, and its first parts sent.
+                groups.passed.extend(takewhile(lambda record: not record.joins, records))
+                raise
         groups.passed.extend(records)
 
     def _fail(self, record: Record, stage_id: str, error: Exception) -> None:

@@ -21,9 +21,10 @@ from airflow_batch.engine.loop.nested import compile_loop, with_checked_keys
 from airflow_batch.engine.loop.ordering import KeyOrder
 from airflow_batch.engine.loop.record_loop import RecordLoop
 from airflow_batch.engine.scope import Scope
-from airflow_batch.errors import BatchError, OutageError
+from airflow_batch.errors import BatchError, BudgetError, OutageError
 from airflow_batch.pipeline import Stage, build_pipeline
 from airflow_batch.pipeline.shorthand import loop_document
+from airflow_batch.pipeline.spec import SharedRate
 from airflow_batch.stats import FAILED, FILTERED, PENDING, SUCCEEDED, Counts
 
 if TYPE_CHECKING:
@@ -43,9 +44,11 @@ class RecordOutcome(NamedTuple):
 class BatchResult(Sequence[RecordOutcome]):
     """Every record's outcome, in input order."""
 
-    def __init__(self, block: RecordBlock, errors: dict[int, Exception], elapsed: float) -> None:
+    def __init__(
+        self, block: RecordBlock, errors: dict[int, Exception], elapsed: float, spent: dict[str, float]
+    ) -> None:
         self._block, self._errors = block, errors
-        self.stats = Counts.of(block.marks).stats(len(block.items), elapsed)
+        self.stats = Counts.of(block.marks).stats(len(block.items), elapsed) | ({"spent": spent} if spent else {})
         self.successes = block.successes(0, len(block.items))
         """What the handler returned for each record that succeeded."""
         self.failures = block.failures(0, len(block.items))
@@ -71,7 +74,7 @@ class BatchResult(Sequence[RecordOutcome]):
 
 
 class BatchFailedError(LoopFailedError):
-    """More records failed than were allowed to. `result` holds all that was done."""
+    """More records failed than were allowed to, or the budget was spent. `result` holds all that was done."""
 
     result: BatchResult
 
@@ -90,7 +93,8 @@ class BatchProcessor:
         """Sets the batch to process next.
 
         `handler` is a function, sync or async, or a class or object with `process` and any lifecycle hooks. `options`
-        are a foreach's settings, and `retry`, `timeout`, `rate_limit`, `bulk` or `init` for the handler's stage.
+        are a foreach's settings, and `retry`, `timeout`, `rate_limit`, `expect`, `budget`, `bulk` or `init` for the
+        handler's stage.
         """
         if FAILURE_LIMITS.isdisjoint(options):
             options["break_on_error"] = False
@@ -130,6 +134,10 @@ class _Batch:
         config = ForEach.parse(Scope().evaluate(self.stage.argument))
         if config.remember:
             raise BatchError("BatchProcessor stores nothing, so it cannot remember. Use a pipeline file for that.")
+        if any(isinstance(each.spec.rate_limit, SharedRate) for each in self.stage.loop_stages):
+            raise BatchError(
+                "BatchProcessor has no work store, so it cannot share a rate. Use a pipeline file for that."
+            )
         limit, sink = FailureLimit.of(config, total), _Outcomes(self.records)
         outages = OutagePolicy(
             config.outage_timeout,
@@ -149,20 +157,22 @@ class _Batch:
         )
         feed, outage = Feed(with_checked_keys(self.records, config.formula("key"))), None
         try:
-            with runtime.lifecycle.opened():
+            with runtime.opened():
                 drive_loop(loop, feed, config.block_size)
         except OutageError as error:
             outage = error
         for block in loop.window:  # These hold the outcomes that follow an unprocessed record.
             sink.take(block, block.taken, len(block.marks))
-        result = BatchResult(sink.whole, sink.errors, time.monotonic() - started)
+        spent = {stage_id: each.spent for stage_id, each in runtime.spending.items()}
+        result = BatchResult(sink.whole, sink.errors, time.monotonic() - started, spent)
         if result.successes and iscoroutine(result.successes[0]):
             raise BatchError("The handler returned a coroutine, which nothing awaits. Define it with `async def`.")
         groups = merged(grouped(result.failures))
-        if reason := outage or limit.error_for("batch", Counts.of(sink.whole.marks), total, groups):
+        cause = outage or (BudgetError(runtime.refusal) if runtime.refusal else None)
+        if reason := cause or limit.error_for("batch", Counts.of(sink.whole.marks), total, groups):
             failure = BatchFailedError(str(reason))
             failure.result = result
-            raise failure from outage or sink.errors[min(sink.errors)]
+            raise failure from cause or sink.errors[min(sink.errors)]
         return result
 
     def cancel(self) -> None:

@@ -8,9 +8,10 @@ from typing import Any
 
 from airflow_batch.components.builtin.foreach import ForEach
 from airflow_batch.engine import pushdown
+from airflow_batch.engine.calls.budgets import budget_error, note_refusal
 from airflow_batch.engine.calls.lists import ListFactory
 from airflow_batch.engine.calls.outages import OutagePolicy
-from airflow_batch.engine.calls.pacing import Share
+from airflow_batch.engine.calls.pacing import Share, Sharing
 from airflow_batch.engine.calls.runtime import Runtime
 from airflow_batch.engine.error_groups import grouped, merged
 from airflow_batch.engine.loop import record_loop
@@ -36,11 +37,11 @@ from airflow_batch.engine.state.journal import Journal, RangeState, intact, read
 from airflow_batch.engine.state.nested_log import NestedLogWriter
 from airflow_batch.engine.state.plans import LoopPlan
 from airflow_batch.engine.state.progress import Progress, read_progress, reporting
-from airflow_batch.errors import StoreError
+from airflow_batch.errors import BatchError, StoreError
 from airflow_batch.lists.stored import StoredList, UndecodedItems, decode_block
 from airflow_batch.lists.writing import NO_PUSHDOWNS, ListWriter
 from airflow_batch.pipeline import Stage
-from airflow_batch.stats import PENDING, UNPROCESSED, Counts
+from airflow_batch.stats import PENDING, SUCCEEDED, UNPROCESSED, Counts
 
 log = logging.getLogger(__name__)
 
@@ -70,6 +71,8 @@ class LoopRange:
         tasks = 1 if self._removes else len(plan.ranges) - bool(plan.removed)
         at_once = min(tasks, config.max_parallel, capacity.at_once) if config.parallel else 1
         self._share = Share(number, tasks, at_once)
+        self._waits: dict[str, str | None] = {}
+        self._is_refused = False
 
     def run(self, supervision: Supervision | None = None) -> RangeResult:
         state = self._state_to_adopt()
@@ -84,10 +87,12 @@ class LoopRange:
         counts = state.counts
         if done_before := kept.done - kept.skipped:
             self._log_kept(done_before)
-        error = None
+        error: BatchError | None = None
         if counts.failed:
             so_far = Counts(failed=counts.failed + self._failed_elsewhere())
             error = self._limit.error_for(self._stage.id, so_far, self._plan.count, state.errors)
+        if self._is_refused and not error:
+            error = budget_error(self._run, self._stage)
         fresh = counts - before - kept + Counts(skipped=kept.skipped)
         return RangeResult(counts, fresh, error, stopped=not state.is_done)
 
@@ -116,7 +121,7 @@ class LoopRange:
             in_turn = all(each.is_done and not each.is_redriven_in(generation) for each in others)
         else:
             in_turn = self._config.parallel or self._number == 0 or self._predecessor().is_done
-        return in_turn and state.counts.failed <= self._allowed_failures()
+        return in_turn and state.counts.failed <= self._allowed_failures() and not budget_error(self._run, self._stage)
 
     def _predecessor(self) -> RangeState:
         return read_range(self._store, self._plan, self._number - 1)
@@ -144,7 +149,8 @@ class LoopRange:
         lists = ListFactory(partial(ListWriter, self._store, f"{journal.data_folder}/scratch"))
         lists.has_long_lists = scope.has_long_lists
         outages = OutagePolicy(config.outage_timeout, lambda: self._has_succeeded(loop, writer))
-        runtime = Runtime(run.pipeline.folder, lists, self._share, outages=outages)
+        sharing = Sharing(self._store, run.stage_folder(stage.id), len(plan.ranges) > 1, self._waits.__setitem__)
+        runtime = Runtime(run.pipeline.folder, lists, sharing, outages=outages)
         nested_log = NestedLogWriter(self._store, plan, self._number, durable=journal.durable)
         options = BodyOptions(
             keeps_results=config.collect_results,
@@ -188,12 +194,16 @@ class LoopRange:
             with (
                 closing(self._blocks(state, writer.out.position, on_fields)) as blocks,
                 reporting(self._store, plan, self._number, partial(self._progress, loop, writer)),
-                runtime.lifecycle.opened(),
+                runtime.opened(),
             ):
                 checked = supervision.rejecting_culprits(blocks) if supervision else blocks
                 feed = Feed(checked, supervision.cuts if supervision else (), measured=loop)
                 drive_loop(loop, feed, config.block_size, lambda: not writer.is_writing)
-                if loop.stopped and (state.earlier or plan.marks or plan.inherited):
+                if refusal := runtime.refusal:
+                    self._is_refused = True
+                    note_refusal(run, stage, refusal)
+                has_gaps = refusal and any(SUCCEEDED in block.marks[block.taken :] for block in loop.window)
+                if loop.stopped and (state.earlier or plan.marks or plan.inherited or has_gaps):
                     self._carry_over(state, writer, loop.named_variables())
         finally:
             writer.discard()
@@ -238,4 +248,6 @@ class LoopRange:
                     progress.current_stage = self._stage.loop_stages[place - 1].id
         progress.fraction = min(progress.counts.done / (self._bounds.stop - self._bounds.start), 1)
         progress.pause = next(filter(None, (breaker.pause for breaker in loop.compiled.body.runtime.breakers)), None)
+        progress.waits = list(filter(None, self._waits.copy().values()))
+        progress.spending = loop.compiled.body.runtime.spending
         return progress

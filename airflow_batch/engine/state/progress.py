@@ -13,12 +13,25 @@ from airflow_batch.engine.state.plans import Plan
 from airflow_batch.errors import StoreError
 from airflow_batch.stats import Counts
 from airflow_batch.store import Store
+from airflow_batch.values import as_decimal
 
 log = logging.getLogger(__name__)
 
 BEAT_SECONDS = 1.0
 _BEATS_PER_LOG_LINE = 5
 _MOST_SAMPLES = 120
+
+
+class Spending(Struct, frozen=True):
+    """How much of a budget has been used."""
+
+    spent: int | float
+    limit: int | float
+    counts_calls: bool
+
+    def __str__(self) -> str:
+        spent, limit = (f"{as_decimal(each).normalize():,f}" for each in (self.spent, self.limit))
+        return f"{spent} of {limit}{' calls' * self.counts_calls}"
 
 
 class Progress(Struct, omit_defaults=True):
@@ -32,6 +45,10 @@ class Progress(Struct, omit_defaults=True):
     """The stage that the current record is waiting in, where that is known."""
     pause: str | None = None
     """Why the range is paused, during an outage."""
+    waits: list[str] = []
+    """A sentence for each stage that waits for a shared rate."""
+    spending: dict[str, Spending] = {}
+    """By stage, what all the loop's tasks have spent, as far as this one knows."""
     kept: int = 0
     """Of `counts`, those that a redrive took over without running them. They do not count towards its speed."""
     running: bool = False
@@ -44,7 +61,16 @@ class CallProgress:
 
     def __init__(self, store: Store, attempt_folder: str) -> None:
         self._store, self._key = store, f"{attempt_folder}/progress.json"
+        self._wait_key = f"{attempt_folder}/waiting.json"
         self._due = time.monotonic() + BEAT_SECONDS
+
+    def publish_wait(self, stage_id: str, note: str | None) -> None:
+        """Says that the call waits for a shared rate, or with None that it no longer does."""
+        with suppress(StoreError):
+            self._store.save(self._wait_key, [note] if note else [])
+
+    def read_waits(self) -> list[str]:
+        return self._store.load(self._wait_key, list[str]) or []
 
     def publish(self, done: int, total: int | None) -> None:
         if time.monotonic() > self._due:

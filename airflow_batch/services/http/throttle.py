@@ -29,11 +29,13 @@ log = logging.getLogger(__name__)
 class Throttle:
     """Lives on one event loop, and takes the time from it.
 
-    `pace` waits for the stage's own rate limit. `longest_wait` is for a stage with a timeout, in which a long wait
+    `pace` waits for the stage's own limits, and is told whether the request is a new one.
+
+    `longest_wait` is for a stage with a timeout, in which a long wait
     here would count against the call: it is left to the engine instead.
     """
 
-    def __init__(self, origin: str, pace: Callable[[], Awaitable[None]], longest_wait: float | None = None) -> None:
+    def __init__(self, origin: str, pace: Callable[..., Awaitable[None]], longest_wait: float | None = None) -> None:
         self._origin, self._pace, self._longest_wait = origin, pace, longest_wait
         self._now = asyncio.get_running_loop().time
         self._congestion = Congestion(self._now())
@@ -80,7 +82,7 @@ class Throttle:
                     # The turn that the caller took under the rate limit is used up, or has lapsed during a pause.
                     if pause is not None or congestion.closed_until > started:
                         await self._wait_until_open()
-                        await self._pace()
+                        await self._pace(pause is not None)
                     due = await self._wait_until_open()
                     self._last_turn = max(due, self._now() - _CATCH_UP)
                     return congestion.send(self._now())

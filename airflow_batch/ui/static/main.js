@@ -3,7 +3,7 @@ import { errors } from "./errors.js";
 import { header, syncDialog } from "./header.js";
 import { logLink } from "./logs.js";
 import { preview } from "./preview.js";
-import { progress } from "./progress.js";
+import { budget, progress } from "./progress.js";
 import { withOutcome } from "./records.js";
 import { search } from "./search.js";
 import { isLive, start, state } from "./state.js";
@@ -56,6 +56,8 @@ function stage(view) {
     ),
     hasProgress && progress(view, path),
     status.pause && h("p", { class: "warning", role: "status" }, status.pause),
+    status.waits.map((wait) => h("p", { class: "muted wait", role: "status" }, wait)),
+    Object.entries(status.spending).map(budget),
     status.notes.map((note) => h("p", { class: "warning" }, note)),
     withOutcome(view, path),
     error && h("p", { class: "error" }, error),

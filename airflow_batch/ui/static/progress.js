@@ -17,6 +17,19 @@ export function progress({ status, ranges_task }, path) {
   ];
 }
 
+/** How much of its budget a stage of the loop has spent. */
+export function budget([stage, { spent, limit, counts_calls }]) {
+  const amount = (value) => value.toLocaleString("en-US", { maximumSignificantDigits: 12 });
+  const share = limit > 0 ? Math.min(spent / limit, 1) : 1;
+  const fill = h("span", { class: share < 1 ? "running" : "filtered", style: { width: `${100 * share}%` } });
+  return h(
+    "p",
+    { class: "budget", key: `budget ${stage}` },
+    h("span", { class: "bar", "aria-hidden": "true" }, spent > 0 && fill),
+    h("span", {}, `${stage} has spent `, h("b", {}, amount(spent)), ` of ${amount(limit)}`, counts_calls && " calls"),
+  );
+}
+
 function bar({ id, counts, fraction }, done) {
   const props = { class: "bar", role: "progressbar", "aria-label": id, "aria-valuenow": parseInt(percent(fraction)) };
   const part = (outcome) =>
