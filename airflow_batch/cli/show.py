@@ -166,7 +166,8 @@ def _summary(status: StageStatus) -> Iterator[str]:
         yield "  " + (status.error.partition("\n")[0] if status.errors else status.error)
     yield from (f"  {group}" for group in status.errors)
     yield from (f"  Within its records: {group}" for group in status.nested_errors)
-    yield from (f"  {note}" for note in [*status.notes, status.pause] if note)
+    spent = [f"Stage {stage_id!r} has spent {each}." for stage_id, each in status.spending.items()]
+    yield from (f"  {note}" for note in [*spent, *status.notes, *status.waits, status.pause] if note)
 
 
 def _print(lines: Iterable[str]) -> None:
