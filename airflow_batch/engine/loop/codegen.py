@@ -18,7 +18,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
-from airflow_batch.components.base import UNCHANGED, Assign, Call, Compute, Gate
+from airflow_batch.components.base import FILTERED_OUT, UNCHANGED, Assign, Call, Compute, Gate
 from airflow_batch.engine.calls.executors import ThreadExecutor
 from airflow_batch.engine.loop.blocks import Record
 from airflow_batch.engine.loop.body import RECORDS, Body, BoundStage, Nested, tree_of
@@ -365,15 +365,23 @@ class _SectionWriter:
             self._line(f"result = tracked.recall({name})")
             with self._block(f"if result is {self._constant(NOT_RECALLED)}:"):
                 self._make_call(bound, call)
+                self._leave_if_filtered(call)
                 self._line(f"tracked.keep({name}, result)")
         else:
             self._make_call(bound, call)
+            self._leave_if_filtered(call)
         if len(bound.locals) > 1:
             self._unpack_report(bound, can_run_again=False)
             self._line(f"{assign} = result.output")
         else:
             with self._block(f"if result is not {self._constant(UNCHANGED)}:"):
                 self._line(f"{assign} = result")
+
+    def _leave_if_filtered(self, call: Call) -> None:
+        if call.filters:
+            with self._block(f"if result is {self._constant(FILTERED_OUT)}:"):
+                self._finish(FILTERED)
+                self._line("continue")
 
     def _make_call(self, bound: BoundStage, call: Call) -> None:
         """A call that needs nothing around it is written out, which saves most of its cost."""
