@@ -5,6 +5,7 @@ import os
 import posixpath
 import re
 import shutil
+import stat
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -36,6 +37,13 @@ def create(path: str, conn_id: str | None = None) -> Iterator[BinaryIO]:
         creation = _upload(path, conn_id) if is_object_store(path) else _replace_on_server(path, conn_id)
     with explained("write", path, conn_id), creation as stream:
         yield stream
+
+
+def start_flushing(stream: BinaryIO, start: int, stop: int) -> None:
+    """Has the disk take a stretch of a new local file now, so that less is left to wait for when it is complete."""
+    if hasattr(os, "posix_fadvise"):
+        with suppress(OSError):  # A remote file has no descriptor.
+            os.posix_fadvise(stream.fileno(), start, stop - start, os.POSIX_FADV_DONTNEED)
 
 
 def make_folder(folder: Path) -> None:
@@ -140,12 +148,22 @@ def _replace_on_server(url: str, conn_id: str | None) -> Iterator[BinaryIO]:
     temporary = posixpath.join(folder, _temporary_name(name))
     try:
         with server.open(temporary, "wb") as remote, BufferedWriter(RawFile(remote), 4 * MB) as stream:
+            _copy_mode_on_server(server, path, remote)
             yield stream
         rename_on_server(server, temporary, path)
     except BaseException:
         with suppress(Exception):
             server.rm_file(temporary)
         raise
+
+
+def _copy_mode_on_server(server: Any, path: str, remote: Any) -> None:
+    """Gives an open file the permissions of the one that it is to replace, before it holds anything."""
+    from fsspec.asyn import sync
+
+    with suppress(Exception):  # The file may be new, and not every server has permissions.
+        mode = stat.S_IMODE(server.info(path)["permissions"])
+        sync(server.loop, remote._file.chmod, mode)  # sshfs has no call for this, but asyncssh's file within it has.
 
 
 @lru_cache(maxsize=256)

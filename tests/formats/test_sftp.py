@@ -1,5 +1,7 @@
 import os
 import random
+from contextlib import nullcontext
+from pathlib import Path
 
 import pytest
 
@@ -111,3 +113,33 @@ def test_keys_in_the_connection_are_used_and_checked(sftp, monkeypatch):
         with pytest.raises(FileError, match="Host key is not trusted"):
             look(private_key=private_key, **extra)
     assert look(private_key=private_key, host_key=sftp.host_key.export_public_key().decode()) == []
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o664])
+def test_a_file_keeps_its_permissions_when_it_is_replaced(sftp, mode):
+    upload(sftp, "a.bin", b"old")
+    (sftp.root / "a.bin").chmod(mode)
+    with create(sftp.url("a.bin"), sftp.conn_id) as stream:
+        assert [path.stat().st_mode & 0o777 for path in sftp.root.iterdir()] == [mode, mode]
+        stream.write(b"new")
+    assert ((sftp.root / "a.bin").stat().st_mode & 0o777, (sftp.root / "a.bin").read_bytes()) == (mode, b"new")
+
+
+@pytest.mark.parametrize(
+    ("host", "is_its_key", "extra", "is_accepted"),
+    [
+        ("[127.0.0.1]:{port}", True, {}, True),
+        ("[127.0.0.1]:{port}", False, {}, False),
+        ("[127.0.0.1]:{port}", False, {"no_host_key_check": "true"}, False),
+        ("[127.0.0.1]:{port}", False, {"allow_host_key_change": "true"}, True),
+        ("127.0.0.1", False, {}, True),
+    ],
+)
+def test_a_host_key_that_has_changed_is_refused(sftp, monkeypatch, host, is_its_key, extra, is_accepted):
+    key = (sftp.host_key if is_its_key else sftp.client_key).export_public_key().decode()
+    (Path.home() / ".ssh").mkdir()
+    (Path.home() / ".ssh/known_hosts").write_text(f"{host.format(port=sftp.port)} {key}")
+    monkeypatch.setenv(f"AIRFLOW_CONN_{sftp.conn_id.upper()}", sftp.connection(**extra))
+    with nullcontext() if is_accepted else pytest.raises(FileError, match="Host key is not trusted"):
+        upload(sftp, "a.bin", b"1")
+    assert sftp.listing() == ["a.bin"] * is_accepted

@@ -42,6 +42,11 @@ def test_a_request_and_its_output(server):
         (None, False, "false"),
         ("text/csv", "a,b", "a,b"),
         ("application/x-www-form-urlencoded", {"a": "b&c"}, "a=b%26c"),
+        (
+            "application/x-www-form-urlencoded",
+            {"metadata": {"plan": "gold", "no": None}, "items": [{"id": 7, "tags": [True]}], "to": [1, 2]},
+            "metadata%5Bplan%5D=gold&items%5B0%5D%5Bid%5D=7&items%5B0%5D%5Btags%5D%5B0%5D=true&to=1&to=2",
+        ),
     ],
 )
 def test_request_bodies(server, kind, body, sent):
@@ -257,3 +262,16 @@ def test_the_environments_certificates(secure, tmp_path, connect, monkeypatch):
     monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(tmp_path / "absent"))
     with pytest.raises(ConnectionSetupError, match="absent, which REQUESTS_CA_BUNDLE"):
         request(url=secure.url)
+
+
+def test_a_key_cannot_name_another_field_of_a_form(server):
+    with pytest.raises(errors.HttpRequestError, match="would be read as another field"):
+        request(url=server.url, headers={"Content-Type": "application/x-www-form-urlencoded"}, body={"a": {"b][c": 1}})
+    assert server.seen == []
+
+
+def test_a_stage_timeout_lengthens_that_of_its_requests(server, connect):
+    config = {"conn_id": connect(server.connection(extra={"timeout": 0.05})), "params": {"delay": 0.2}}
+    assert isinstance(requests([config])[0], errors.HttpTimeoutError)
+    assert requests([config], timeout=60)[0]["status_code"] == 200
+    assert isinstance(requests([config | {"timeout": 0.05}], timeout=60)[0], errors.HttpTimeoutError)

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from airflow_batch.services.http import errors, pages
 from airflow_batch.services.http.links import next_link
 from tests.services.direct import default_retry, request, requests
-from tests.support.http_server import reply
+from tests.support.http_server import hang_up, reply
 
 PAGINATE = {"items": "body.items", "next": "body.next"}
 BUSY = reply(502, {"Retry-After": "0"})
@@ -186,3 +186,56 @@ def test_a_first_page_that_is_the_only_one(server, expression, body, headers):
     body = {"items": [1], **body}
     server.script("/", lambda _: web.json_response(body, headers=headers))
     assert request(url=server.url, paginate={"items": "body.items", "next": expression}) == body["items"]
+
+
+SCROLL = {"items": "body.items", "next": "if(body.done, null, {scroll: 'token'})"}
+
+
+def test_one_scroll_token_may_serve_for_all_pages(server):
+    pages_of_one_id = [{"items": [{"id": "pump", "at": n}, {"id": "pump", "at": -n}]} for n in range(1, 15)]
+    server.script(
+        "/", *pages_of_one_id[:3], {"items": []}, {"items": []}, *pages_of_one_id[3:], {"items": [], "done": 1}
+    )
+    assert request(url=server.url, paginate=SCROLL) == [item for page in pages_of_one_id for item in page["items"]]
+
+
+@pytest.mark.parametrize(
+    "items",
+    [lambda n: [n % 3], lambda n: [1] if n == 1 else [], lambda n: [{"id": 1, "now": n}, {"id": 2, "now": n}]],
+    ids=["a circle", "no end", "the same items at another time"],
+)
+def test_a_scroll_that_brings_nothing_new(server, items):
+    server.routes["/"] = lambda _: {"items": items(len(server.seen))}
+    with pytest.raises(errors.HttpPagingError, match="leads back"):
+        request(url=server.url, paginate=SCROLL)
+    assert len(server.seen) <= 12
+
+
+@pytest.mark.parametrize("loss", [hang_up, BUSY])
+@pytest.mark.parametrize("place", [1, 2, 3])
+def test_a_scroll_starts_over_if_a_page_may_have_been_lost(server, loss, place):
+    answers = [{"items": [1]}, {"items": [2]}, {"items": [3]}, {"items": [4], "done": True}]
+    server.script("/", *answers[:place], loss, *answers[place:])
+    [error] = requests([{"url": server.url, "paginate": SCROLL}])
+    assert "a page may have been lost" in str(error)
+    assert default_retry(error, 1) is not None
+
+
+@pytest.mark.parametrize("items", ["body.items || `[]`", "body[*].id || `[]`", "not_null(body.items, `[]`)"])
+@pytest.mark.parametrize("kind", ["application/xml", "text/html", "application/pdf"])
+def test_a_fallback_makes_no_empty_page_of_text(server, items, kind):
+    server.routes["/"] = reply(text="<items><item>1</item></items>", content_type=kind)
+    with pytest.raises(errors.HttpPagingError, match="not a JSON object or array"):
+        request(url=server.url, paginate={"items": items, "next": "body.next"})
+
+
+def test_pages_of_text_may_be_read_by_a_function(server):
+    server.script("/", reply(text="[1]"), reply(text="[]"))
+    paginate = {"items": "from_json(body) || `[]`", "next": "if(from_json(body), {page: page + 1}, null)"}
+    assert request(url=server.url, paginate=paginate) == [1]
+
+
+@pytest.mark.parametrize("end", [{}, {"errors": []}, 204, reply(404, text="<p>No such page</p>")])
+def test_a_fallback_still_serves_for_a_page_without_items(server, end):
+    server.script("/", {"items": [1], "next": "?p=2"}, end)
+    assert request(url=server.url, ok_statuses=[404], paginate=PAGINATE | {"items": "body.items || `[]`"}) == [1]

@@ -49,6 +49,8 @@ class HttpRequest(Component):
     The output is `{status_code, headers, body}`, with header names in lower case and a JSON body parsed. With
     `paginate`, it is one list of the items of all pages.
 
+    Status 200 is an error too if the body has `"ok": false` or GraphQL's `errors`, unless the stage has `expect`.
+
     A server that pushes back, as with status 429, slows the stage to its pace. Unless the stage has its own `retry`,
     a call that is safe to repeat gets 3 attempts on 502, 503, 504 and connection errors.
     """
@@ -69,7 +71,7 @@ class HttpRequest(Component):
     """A multipart upload: each field's name, and the path or paths of its files. `body` gives the other fields."""
     timeout: Annotated[Duration, Field(gt=0)] | None = None
     """The longest that one request may take, or the longest silence while a file is sent or saved. Default: the
-    connection's, or 30 seconds."""
+    connection's or 30 seconds, or the stage's own `timeout` if that is longer."""
     ok_statuses: list[Annotated[int, Field(ge=100, le=599)]] = Field(default_factory=list)
     """Statuses besides 2xx that are not errors."""
     paginate: Annotated[Paginate | None, Expression(fields=("request", "page", "count", *_RESPONSE))] = None
@@ -132,7 +134,7 @@ class HttpRequest(Component):
         import asyncio
 
         from airflow_batch.formats.files import locate
-        from airflow_batch.services.http.client import Client
+        from airflow_batch.services.http.client import Client, Guards
         from airflow_batch.services.http.download import Download
         from airflow_batch.services.http.formulas import ResponseFormula
         from airflow_batch.services.http.messages import Request
@@ -140,10 +142,11 @@ class HttpRequest(Component):
         from airflow_batch.services.http.pages import Pages, Paging
         from airflow_batch.services.http.polling import Polling
 
-        client = Client(context.pace, context.timeout)
+        client = Client(context.pace, context.timeout, Guards(context.expects, context.check, context.charge))
         if isinstance(conn_id := context.constants.get("conn_id"), str):
             client.endpoint(conn_id)
         default_method, paths = _default_method(context.config), _paths_by_expression(context)
+        reads_text = "items" in paths and _reads_text(unquote(context.trees["paginate"].members["items"]))
         derived, traits = cls.traits(context.config), context.traits
         has_effects = None if traits.effects == derived.effects else traits.effects
         marker = (context.state.store, f"{context.state.folder}/waiting") if context.state else None
@@ -156,7 +159,10 @@ class HttpRequest(Component):
             if config.params:
                 url = url.with_params(config.params)
             files = await asyncio.to_thread(files_to_upload, config.files, context.folder) if config.files else ()
-            method, timeout = config.method or default_method, config.timeout or endpoint.timeout
+            method, timeout = (
+                config.method or default_method,
+                config.timeout or max(endpoint.timeout, context.timeout or 0),
+            )
             request = Request.of(method, url, config.headers, config.body, timeout, files)
             request.has_effects = has_effects
             polling = None
@@ -168,7 +174,8 @@ class HttpRequest(Component):
             if paginate is None:
                 return await client.call(endpoint, request, config.ok_statuses, polling)
             find_items, find_next = (ResponseFormula(paginate[name], paths[name]) for name in ("items", "next"))
-            pages = Pages(Paging(find_items, find_next, paginate.get("in") == "body"), request, config.params)
+            paging = Paging(find_items, find_next, paginate.get("in") == "body", reads_text, context.expects)
+            pages = Pages(paging, request, config.params)
             items = context.new_list()
             await client.paginate(endpoint, request, config.ok_statuses, polling, pages, items.extend)
             return items.finish()
@@ -197,6 +204,14 @@ def _url_problems(config: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
 def _paths(expression: Tree) -> list[tuple[str, ...]]:
     """The fields of the response that an expression reads."""
     return list(references(expression, ROOT))
+
+
+def _reads_text(expression: Tree) -> bool:
+    """Whether it hands the whole body to a function. Nothing else can make a list of a text."""
+    return any(
+        (expression.kind == "call" and child.kind == "field" and _paths(child) == [("body",)]) or _reads_text(child)
+        for child in expression.children
+    )
 
 
 def _paths_by_expression(context: StageContext) -> dict[str, list[tuple[str, ...]]]:

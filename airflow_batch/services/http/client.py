@@ -3,22 +3,27 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Collection, Iterator
-from contextlib import contextmanager
-from dataclasses import replace
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import Any
 
+import msgspec
+
 from airflow_batch.errors import BatchError, ServiceError
 from airflow_batch.retries import with_retries
+from airflow_batch.services.http import media
 from airflow_batch.services.http.endpoint import Endpoint
 from airflow_batch.services.http.errors import HttpResponseError
 from airflow_batch.services.http.messages import Request, Response
 from airflow_batch.services.http.pages import Pages
 from airflow_batch.services.http.polling import Polling
+from airflow_batch.services.http.refusals import check_body
+from airflow_batch.services.http.resuming import Transfer
 from airflow_batch.services.http.throttle import Throttle
 from airflow_batch.services.http.transport import Transport
 from airflow_batch.services.secrets import MASK, is_sensitive
-from airflow_batch.values import to_text
+from airflow_batch.values import decode, to_text
 
 _MAX_TOKENS = 3
 """For one request. Under load, a new token may have been replaced again by the time that it is used."""
@@ -27,14 +32,25 @@ _REDIRECTS = (301, 302, 303, 307, 308)
 log = logging.getLogger(__name__)
 
 
-class Client:
-    """`pace` waits for the stage's rate limit. The caller has done so for each call's first request.
+@dataclass(frozen=True)
+class Guards:
+    """What a stage's `expect` and `budget` ask of the responses that the engine does not see."""
 
-    `stage_timeout` is the time that the engine gives to one call.
+    expects: bool = False
+    """The stage has `expect`, so a body that reports a failure is left to that."""
+    check_page: Callable[[Any], None] = lambda page: None
+    charge_poll: Callable[[Any], None] = lambda answer: None
+
+
+class Client:
+    """Makes one stage's calls.
+
+    `pace` waits for the stage's rate limit. The caller has done so for each call's first request. It is given False
+    for a request that has had a turn already. `stage_timeout` is the time that the engine gives to one call.
     """
 
-    def __init__(self, pace: Callable[[], Awaitable[None]], stage_timeout: float | None = None) -> None:
-        self._pace = pace
+    def __init__(self, pace: Callable[..., Awaitable[None]], stage_timeout: float | None, guards: Guards) -> None:
+        self._pace, self._guards = pace, guards
         self._endpoints: dict[str | None, Endpoint] = {}
         self._said: set[str] = set()
 
@@ -63,7 +79,9 @@ class Client:
         """The response as `{status_code, headers, body}`."""
         with _masking_errors(endpoint):
             response = await self._fetch_when_ready(endpoint, request, ok, polling)
-            return self._masked(endpoint, self._output(endpoint, response))
+            output = self._masked(endpoint, self._output(endpoint, response))
+            self._check_body(endpoint, response, output["body"])
+            return output
 
     async def paginate(
         self,
@@ -80,6 +98,8 @@ class Client:
             while True:
                 page = self._output(endpoint, response)
                 masked = self._masked(endpoint, page)
+                self._check_body(endpoint, response, masked["body"])
+                self._guards.check_page(masked)
                 collect(pages.items(masked))
                 # The masked page goes first, as errors quote it. But a link may need the token that it carries.
                 if (lead := pages.lead(masked)) is None:
@@ -92,6 +112,8 @@ class Client:
     ) -> Response:
         response = await self._fetch(endpoint, request, ok)
         while polling and not polling.holds(output := self._masked(endpoint, self._output(endpoint, response))):
+            self._guards.charge_poll(output)
+            self._check_body(endpoint, response, output["body"], polling.awaited)
             body = endpoint.secrets.mask_message(to_text(output["body"]))
             situation = f"`until` does not hold for {request}, which answered {response.status}: {body:.200}"
             self._say_once(logging.INFO, "Waiting, as %s", endpoint.secrets.mask_message(situation))
@@ -104,7 +126,12 @@ class Client:
 
         async def fetch() -> Response:
             await self._pace()
-            return await self._fetch(endpoint, request, ok)
+            try:
+                return await self._fetch(endpoint, request, ok)
+            except ServiceError as error:
+                if request.on_lost_answer and not error.unreachable:
+                    request.on_lost_answer()
+                raise
 
         try:
             return await with_retries(fetch, None, asyncio.sleep)
@@ -118,8 +145,12 @@ class Client:
         first, at_home = request, True
         try:
             for _ in range(endpoint.max_redirects + 1):
-                exchange = partial(self._send_logged_in if at_home else self._send_abroad, endpoint, request)
-                response = await self._throttle(endpoint.conn_id, request.url.origin).send(exchange, ok)
+                send = partial(self._send, endpoint, ok, at_home)
+                if request.download:
+                    transfer = Transfer(request.download, send, self._pace, partial(self._check_file, endpoint))
+                    response = await transfer.run(request)
+                else:
+                    response = await send(request)
                 if 200 <= response.status < 300 or response.status in ok:
                     return response
                 if response.status in _REDIRECTS and not endpoint.follows_redirects:
@@ -138,6 +169,10 @@ class Client:
                 first.mark_as_done(error)  # The POST went through. Only the fetching of its result failed.
             raise
         raise HttpResponseError(f"{first} was redirected more than {endpoint.max_redirects} times.")
+
+    async def _send(self, endpoint: Endpoint, ok: Collection[int], at_home: bool, request: Request) -> Response:
+        exchange = partial(self._send_logged_in if at_home else self._send_abroad, endpoint, request)
+        return await self._throttle(endpoint.conn_id, request.url.origin).send(exchange, ok)
 
     async def _send_abroad(self, endpoint: Endpoint, request: Request) -> Response:
         return await self._transport.send(request, {}, replace(endpoint.route, own_tls=None))
@@ -159,6 +194,16 @@ class Client:
             if not tokens.rejected(token):
                 break
         return response
+
+    def _check_body(self, endpoint: Endpoint, response: Response, body: Any, ignored: Collection[str] = ()) -> None:
+        if not self._guards.expects:
+            check_body(response, body, endpoint.secrets, ignored)
+
+    def _check_file(self, endpoint: Endpoint, response: Response, content: bytes) -> None:
+        """An API that reports a failure with status 200 does so in place of a file too."""
+        if media.is_json(response.headers.get("content-type", "").lower()):
+            with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
+                self._check_body(endpoint, response, decode(content))
 
     def _output(self, endpoint: Endpoint, response: Response) -> dict[str, Any]:
         output = response.output(endpoint.secrets)

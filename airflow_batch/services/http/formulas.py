@@ -13,6 +13,11 @@ class ResponseFormula:
     paths: Sequence[tuple[str, ...]] = ()
     """The fields that it reads."""
 
+    @property
+    def body_fields(self) -> set[str]:
+        """The fields at the top of the body that it reads."""
+        return {path[1] for path in self.paths if path[:1] == ("body",) and len(path) > 1}
+
     def __call__(self, root: dict[str, Any]) -> Any:
         headers = root["headers"]
         names = (path[1] for path in self.paths if path[:1] == ("headers",) and len(path) > 1)

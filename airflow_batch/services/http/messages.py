@@ -2,10 +2,10 @@
 
 import re
 from base64 import b64encode
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 import msgspec
 
@@ -20,7 +20,7 @@ from airflow_batch.services.http.errors import (
     HttpUnavailableError,
 )
 from airflow_batch.services.http.multipart import Multipart
-from airflow_batch.services.http.urls import Url, form
+from airflow_batch.services.http.urls import Url, bracketed, form
 from airflow_batch.services.http.waits import MAX_WAIT, stated_wait
 from airflow_batch.services.secrets import Secrets
 from airflow_batch.values import MAX_NESTING, copy_json, decode, encode, kind_of, to_text
@@ -45,6 +45,16 @@ def header_lines(headers: Mapping[str, Any]) -> dict[str, str]:
     return lines
 
 
+class Receiver(Protocol):
+    """What takes a response's body as it arrives, in place of memory."""
+
+    download: Download
+
+    def takes(self, response: "Response") -> bool: ...
+
+    async def receive(self, response: "Response", chunks: AsyncIterator[bytes]) -> None: ...
+
+
 @dataclass(slots=True)
 class Request:
     method: str
@@ -57,6 +67,9 @@ class Request:
     has_effects: bool | None = None
     """What the stage says, where that overrides what its method suggests."""
     download: Download | None = None
+    receiver: Receiver | None = None
+    on_lost_answer: Callable[[], None] | None = None
+    """Called whenever the server may have answered the request without that answer arriving."""
 
     @classmethod
     def of(
@@ -103,11 +116,12 @@ def _content(lines: dict[str, str], body: Any, files: Sequence[tuple[str, File]]
     if is_multipart and (files or not isinstance(body, str)):
         if not isinstance(body, dict | None):
             raise HttpRequestError(f"A multipart body must be an object of fields, but is {kind_of(body)}.")
-        multipart = Multipart(body or {}, files)
+        # APIs that take files read a JSON part beside them, and those that take plain forms do not.
+        multipart = Multipart((body or {}) if files else bracketed(body or {}), files)
         lines["content-type"] = f"{kind.partition(';')[0]}; boundary={multipart.boundary}"
         return multipart
     if isinstance(body, dict) and kind.startswith("application/x-www-form-urlencoded"):
-        body = form(body)
+        body = form(bracketed(body))
     return body.encode() if isinstance(body, str) and not media.is_json(kind) else encode(body)
 
 
@@ -118,6 +132,8 @@ class Response:
     reason: str
     headers: dict[str, str]
     content: bytes = b""
+    is_received: bool = False
+    """The body went to the request's `receiver`."""
     saved: dict[str, Any] | None = None
     """`{path, size}`, if the body went to a file."""
     is_invalid_text: bool = False
@@ -184,10 +200,15 @@ class Response:
             ) from None
         return copy_json(body) if self.content.count(b"[") + self.content.count(b"{") > MAX_NESTING else body
 
-    def _excerpt(self, secrets: Secrets, width: int = 300) -> str:
+    def _excerpt(self, secrets: Secrets) -> str:
         try:
             text = to_text(decode(self.content))  # Undoes whatever escapes might disguise a secret.
         except (msgspec.DecodeError, UnicodeError, RecursionError):
             text = self.content.decode(errors="replace")
-        text = " ".join(_CONTROL.sub(" ", secrets.mask_message(text)[: width * 10]).split())
-        return text and f": {text[:width]}{'...' * (len(text) > width)}"
+        return excerpt(text, secrets)
+
+
+def excerpt(text: str, secrets: Secrets, width: int = 300) -> str:
+    """The start of what a server said, on one line and after a colon, for the end of a message."""
+    text = " ".join(_CONTROL.sub(" ", secrets.mask_message(text)[: width * 10]).split())
+    return text and f": {text[:width]}{'...' * (len(text) > width)}"

@@ -1,9 +1,10 @@
 """Finds each page's items and the next page, and notices when pages never end, or end too soon."""
 
+from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any
 
-from airflow_batch.services.http.errors import HttpPagingError
+from airflow_batch.services.http.errors import HttpConnectionError, HttpPagingError
 from airflow_batch.services.http.formulas import ResponseFormula
 from airflow_batch.services.http.links import next_link
 from airflow_batch.services.http.messages import Request
@@ -27,6 +28,10 @@ class Paging:
     items: ResponseFormula
     next: ResponseFormula
     in_body: bool = False
+    reads_text: bool = False
+    """`items` can make a list of a body that is text, as with `from_json(body)`."""
+    expects: bool = False
+    """The stage's `expect` judges each page."""
 
 
 class Pages:
@@ -39,13 +44,12 @@ class Pages:
         if paging.in_body and not isinstance(first.body, dict):
             raise HttpPagingError(f'With "in": "body", the body must be an object, but is {kind_of(first.body)}.')
         self._paging, self._request, self._params = paging, first, first.url.params | params
-        self._seen = {self._identity(first)}
+        self._first, self.number = first, 1
         self._count = self._empty = self._equal = 0
         self._last_items: list[Any] = []
-
-    @property
-    def number(self) -> int:
-        return len(self._seen)
+        self._answers: Counter[int] = Counter()
+        """How often each request has brought the same items, and how often items with the same ids."""
+        self._is_scrolling = self._may_have_lost_page = False
 
     def items(self, page: dict[str, Any]) -> list[Any]:
         items = self._paging.items(self._root(page))
@@ -56,6 +60,12 @@ class Pages:
                 f"paginate.items must yield a list, but yields {kind_of(items)} on page {self.number}. It is an "
                 f"expression over {{status_code, headers, body}}, and the body is {preview(page['body'], 200)}"
             )
+        if not items and page["status_code"] < 300 and (problem := self._why_not_empty(page["body"])):
+            raise HttpPagingError(
+                f"paginate.items finds nothing on page {self.number}, {problem}: {preview(page['body'], 200)}"
+            )
+        self._check_for_circle(items)
+        self._check_for_loss()
         self._count += len(items)
         self._empty = 0 if items else self._empty + 1
         self._equal = self._equal + 1 if items and items == self._last_items else 1
@@ -93,15 +103,52 @@ class Pages:
             raise HttpPagingError(
                 f"paginate.next of page {self.number} {problem}. It must yield null on the last page."
             )
-        self._seen.add(self._identity(request))
-        self._request = request
-        return request
+        self._is_scrolling = self._identity(request) == self._identity(self._request)
+        self._check_for_loss()
+        self._request, self._may_have_lost_page = replace(request, on_lost_answer=self._note_lost_answer), False
+        self.number += 1
+        return self._request
+
+    def _why_not_empty(self, body: Any) -> str | None:
+        """Why a page without items is no empty page, though a fallback such as `|| []` has made a list of it."""
+        if isinstance(body, str) and body.strip() and not self._paging.reads_text:
+            return "whose body is not a JSON object or array (for XML or CSV, use save_to and read_file)"
+        wanted = self._paging.items.body_fields
+        if isinstance(body, dict) and wanted and wanted.isdisjoint(body) and not self._paging.expects:
+            failures = {"error", "errors"} - self._paging.next.body_fields
+            if any(map(body.get, failures)):
+                return "which reports an error"
+        return None
+
+    def _check_for_circle(self, items: list[Any]) -> None:
+        """A request may be sent again, as with a scroll token, for as long as it brings new items."""
+        ids = [item.get("id", item.get("_id", item)) if isinstance(item, dict) else item for item in items]
+        # Items may carry the time of the request, so ids count too. But the rows of a time series may all have one id.
+        for name, content, most in (("items", items, 1 if items else MAX_EQUAL_PAGES), ("ids", ids, MAX_EQUAL_PAGES)):
+            self._answers[answer := hash((self._identity(self._request), name, encode(content)))] += 1
+            if self._answers[answer] > most and (name == "items" or ids[:1] != ids[1:2] or len(ids) == 1):
+                raise HttpPagingError(
+                    f"paginate.next of page {self.number - 1} leads back to a page that has been read. "
+                    "It must yield null on the last page."
+                )
+
+    def _note_lost_answer(self) -> None:
+        self._may_have_lost_page = True
+
+    def _check_for_loss(self) -> None:
+        """A scroll moves on with each request, so one that was sent again may have skipped a page."""
+        if self._is_scrolling and self._may_have_lost_page:
+            error = HttpConnectionError(
+                f"{self._request} had to be sent again for page {self.number}. Its token is the same for all pages, "
+                "so a page may have been lost, and paging must start over."
+            )
+            error.repeatable = True
+            self._first.mark_as_done(error)
+            raise error
 
     def _problem(self, request: Request) -> str | None:
         if request.url.origin != self._request.url.origin:
             return f"leads to another host, {request.url.origin}, than the first page's {self._request.url.origin}"
-        if self._identity(request) in self._seen:
-            return "leads back to a page that has been read"
         if self._equal >= MAX_EQUAL_PAGES:
             return f"goes on after {MAX_EQUAL_PAGES} pages with the same items, so the server seems to ignore it"
         if self._empty >= MAX_EMPTY_PAGES:

@@ -23,6 +23,8 @@ class Polling:
         self, until: ResponseFormula, every: float, give_up_after: float, marker: tuple[Store, str] | None
     ) -> None:
         self._until, self._every, self._give_up_after, self._marker = until, every, give_up_after, marker
+        self.awaited = until.body_fields
+        """The fields that the condition reads. If `ok` is one, it may be false until the result is there."""
         self._now = asyncio.get_running_loop().time
         self._started = self._now()
 

@@ -2,16 +2,16 @@
 
 import asyncio
 import math
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import aclosing
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import aiohttp
 from aiohttp.abc import AbstractStreamWriter
 from yarl import URL
 
-from airflow_batch.errors import BatchError, LimitError, ServiceError
-from airflow_batch.services.http.download import Download
+from airflow_batch.errors import BatchError, LimitError
+from airflow_batch.services.http import codings
 from airflow_batch.services.http.errors import HttpConnectionError, HttpError, HttpTimeoutError
 from airflow_batch.services.http.messages import Request, Response
 from airflow_batch.services.http.multipart import Multipart
@@ -20,6 +20,7 @@ from airflow_batch.settings import MB, settings
 
 _KEEP_ALIVE = 4
 """Seconds. Many servers close an idle connection after 5, and a POST that meets that moment cannot be repeated."""
+_DOWNLOAD_BUFFER = MB
 _NEVER_CONNECTED = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, aiohttp.ClientHttpProxyError)
 
 
@@ -41,6 +42,8 @@ class Transport:
         """The request's timeout covers it all. But while a file goes up or down, it only limits each silence."""
         origin, limit, answer = request.url.origin, asyncio.timeout(request.timeout), None
         upload = _Upload(request.content, limit, request.timeout) if isinstance(request.content, Multipart) else None
+        receiver = request.receiver
+        is_raw = receiver is not None and receiver.download.stays_compressed
         try:
             try:
                 async with limit:
@@ -53,31 +56,41 @@ class Transport:
                         ssl=route.tls(origin),
                         timeout=_connect_timeout(request.timeout),
                         proxy=route.proxy(origin),
+                        auto_decompress=not is_raw,
+                        read_bufsize=_DOWNLOAD_BUFFER if receiver else None,
+                        middlewares=(partial(_noting_loss, request.on_lost_answer),) if request.on_lost_answer else (),
                     )
                     response = _head(request, answer)
-                    if (download := _download_of(response)) is None:
-                        response.content = await self._read(answer, request)
+                    if not (receiver and receiver.takes(response)):
+                        # A part of some other file than the one that was begun is of no use, and may be large.
+                        if not (receiver and response.status == 206 and "if-range" in request.headers):
+                            response.content = await self._read(
+                                answer, request, is_raw and codings.is_gzip(response.headers)
+                            )
                         return response
             except (aiohttp.ClientError, OSError) as cause:
                 raise (upload and upload.file_error) or _failure(request, cause) from None
             finally:
                 if upload:
                     upload.limit = None
-            response.saved = await _save(download, answer, request)
+            await receiver.receive(response, _chunks(answer, request))
+            response.is_received = True
             return response
         finally:
             if answer is not None:
                 answer.release()
 
-    async def _read(self, answer: aiohttp.ClientResponse, request: Request) -> bytes:
-        chunks, room = [], self._limit_mb * MB
+    async def _read(self, answer: aiohttp.ClientResponse, request: Request, unpacks: bool) -> bytes:
+        chunks, room, gunzip = [], self._limit_mb * MB, codings.Gunzip() if unpacks else None
         while chunk := await answer.content.readany():
-            chunks.append(chunk)
-            if (room := room - len(chunk)) < 0:
-                raise LimitError(
-                    f"The response to {request} is larger than {self._limit_mb} MB. "
-                    "Use `paginate` or `save_to`, or raise [batch] max_record_mb."
-                )
+            blocks: Iterable[bytes] = gunzip.of([chunk]) if gunzip else (chunk,)
+            for block in blocks:
+                chunks.append(block)
+                if (room := room - len(block)) < 0:
+                    raise LimitError(
+                        f"The response to {request} is larger than {self._limit_mb} MB. "
+                        "Use `paginate` or `save_to`, or raise [batch] max_record_mb."
+                    )
         return b"".join(chunks)
 
 
@@ -115,30 +128,26 @@ def _head(request: Request, answer: aiohttp.ClientResponse) -> Response:
     return Response(request, answer.status, reason if reason.isascii() else "", headers)
 
 
-def _download_of(response: Response) -> Download | None:
-    """Where the body goes, unless it is an error's, or says that the file is not ready."""
-    if (download := response.request.download) is None or not 200 <= response.status < 300:
-        return None
-    head = {"status_code": response.status, "headers": response.headers, "body": None}
-    return download if download.condition is None or download.condition(head) else None
+async def _chunks(answer: aiohttp.ClientResponse, request: Request) -> AsyncIterator[bytes]:
+    """The body as it arrives. Unlike `readany`, `readchunk` joins nothing, which would copy each byte once more."""
+    while not answer.content.at_eof():
+        try:
+            async with asyncio.timeout(request.timeout):
+                chunk, _ = await answer.content.readchunk()
+        except (aiohttp.ClientError, OSError) as cause:
+            raise _failure(request, cause) from None
+        yield chunk
 
 
-async def _save(download: Download, answer: aiohttp.ClientResponse, request: Request) -> dict[str, object]:
-    async def chunks() -> AsyncIterator[bytes]:
-        while True:
-            try:
-                async with asyncio.timeout(request.timeout):
-                    chunk = await answer.content.readany()
-            except (aiohttp.ClientError, OSError) as cause:
-                raise _failure(request, cause) from None
-            if not chunk:
-                return
-            yield chunk
-
+async def _noting_loss(
+    note: Callable[[], None], request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
+) -> aiohttp.ClientResponse:
+    """aiohttp sends a GET again by itself if its connection is dropped, which only a middleware gets to see."""
     try:
-        return await download.save(chunks(), answer.content_length)
-    except ServiceError as error:
-        request.mark_as_done(error)
+        return await send(request)
+    except (aiohttp.ClientOSError, aiohttp.ServerDisconnectedError) as error:
+        if not isinstance(error, _NEVER_CONNECTED):
+            note()
         raise
 
 

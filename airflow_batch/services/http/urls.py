@@ -1,7 +1,7 @@
 """Builds URLs in which values stay values."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple, Self
 from urllib.parse import parse_qs, quote, unquote, unquote_plus, urlencode, urljoin, urlsplit
@@ -53,6 +53,26 @@ def form_fields(fields: Mapping[str, Any]) -> list[tuple[str, Any]]:
         for value in (given if isinstance(given, list | LazyList) else [given])
         if value is not None
     ]
+
+
+def bracketed(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """A form's fields, with what is nested under names such as `items[0][id]`. A list of plain values stays one."""
+    flat: dict[str, Any] = {}
+    for name, value in fields.items():
+        members = value if isinstance(value, list | LazyList) else [value]
+        is_nested = any(isinstance(member, dict | list | LazyList) for member in members)
+        flat |= _leaves(name, value) if is_nested else [(name, value)]
+    return flat
+
+
+def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if not isinstance(value, dict | list | LazyList):
+        yield name, value
+        return
+    for key, member in value.items() if isinstance(value, dict) else enumerate(value):
+        if key == "" or not {"[", "]"}.isdisjoint(str(key)):
+            raise HttpRequestError(f"In a form, the key {key!r} within {name} would be read as another field.")
+        yield from _leaves(f"{name}[{key}]", member)
 
 
 def form(params: Mapping[str, Any]) -> str:
