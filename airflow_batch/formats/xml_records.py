@@ -4,8 +4,8 @@ The parser builds its tree a block at a time. After each block, the elements tha
 memory stays flat, and Python is not called for the events of each element.
 """
 
-from collections import Counter
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 
@@ -16,11 +16,20 @@ from airflow_batch.formats import text
 from airflow_batch.formats.chunk import Chunk
 from airflow_batch.formats.files import File, FileError
 from airflow_batch.formats.options import Part, ReadOptions
-from airflow_batch.values import MAX_NESTING, TOO_DEEP, encode_lines
+from airflow_batch.formats.xml_values import Element, Values, entity_error
+from airflow_batch.values import MAX_NESTING, encode_lines
 
-Element = Any
-_XML_NAMESPACE = "http://www.w3.org/XML/1998/namespace"
+BYTES_PER_NODE = 64
+"""A record may have an element or an attribute for so many bytes of its limit. Each takes about 250 in memory."""
+
 _MOST_NAMES = 1000
+_ABOUT_THE_DOCUMENT = re.compile(r"(.*:)?(meta(data)?|head|info|summary|.*(header|footer|trailer))", re.IGNORECASE)
+_ABOUT_THE_FEED = re.compile(
+    r".*:.*|author|category|channel|cloud|contributor|generator|image|link|skip(Days|Hours)|text[Ii]nput|"
+    r"(sub)?title|rights|description"
+)
+"""The elements of RSS and Atom, and of their extensions, that may repeat or have children, and are no entries."""
+_FEEDS = (["rss", "channel", "item"], ["feed", "entry"], ["RDF", "item"])
 
 
 def plan(file: File, options: ReadOptions) -> list[tuple[int, Part]]:
@@ -31,31 +40,58 @@ def read(file: File, options: ReadOptions, part: Part) -> Iterator[Chunk]:
     try:
         yield from _chunks(file, options)
     except etree.XMLSyntaxError as error:
-        raise FileError(f"{file.path} is cut off, or is not well-formed XML: {error.msg}.") from None
+        advice = " If it declares the wrong encoding, give encoding." if "encod" in error.msg.lower() else ""
+        raise FileError(f"{file.path} is cut off, or is not well-formed XML: {error.msg}.{advice}") from None
 
 
 def _chunks(file: File, options: ReadOptions) -> Iterator[Chunk]:
     blocks = text.blocks(file, options.encoding)
     head, first_root = _start(file, blocks, options)
-    harvest = _Harvest(file.path, options, first_root)
-    parser, root, held = _parser(options, first_root.tag), None, 0
+    found = _Records(file.path, options, first_root)
+    parser, root, size, nodes = _parser(options, first_root.tag), None, 0, 0
     for block in chain(head, blocks, [b""]):
         parser.feed(block) if block else parser.close()
         for _, element in parser.read_events():
             root = element if root is None else root
         _refuse_unknown_entities(parser, file.path)
-        if root is not None and harvest.take(root, 1, has_ended=not block):
-            held = 0
-        elif (held := held + len(block)) > text.max_record_size():
-            raise text.too_large(file.path, "The pointer may name an element that holds all the records. ")
-        if records := harvest.records:
-            harvest.records = []
+        if root is not None and found.take(root, 1, has_ended=not block):
+            size = nodes = 0
+        else:
+            _check_size(file.path, size := size + len(block), nodes := nodes + _nodes_in(block))
+        if records := found.records:
+            found.records = []
             yield Chunk(len(records), encode_lines(records))
-    harvest.check_pointer()
+    found.check_pointer()
+
+
+def _nodes_in(block: bytes) -> int:
+    """About how many elements and attributes begin in a block."""
+    return block.count(b"<") - block.count(b"</") + block.count(b'="') + block.count(b"='")
+
+
+def _check_size(path: str, size: int, nodes: int) -> None:
+    advice, most_nodes = (
+        "The pointer may name an element that holds all the records. ",
+        text.max_record_size() // BYTES_PER_NODE,
+    )
+    if size > text.max_record_size():
+        raise text.too_large(path, advice)
+    if nodes > most_nodes:
+        raise LimitError(
+            f"{path}: a record has more than {most_nodes:,} elements and attributes. "
+            f"{advice}The limit grows with [batch] max_record_mb."
+        )
+
+
+class _NoDtd(etree.Resolver):
+    """Answers each request for a DTD with an empty one. Without `collect_ids`, libxml2 asks despite `load_dtd`."""
+
+    def resolve(self, system_url: Any, public_id: Any, context: Any = None) -> Any:
+        return self.resolve_string("", context)
 
 
 def _parser(options: ReadOptions, tag: str | None = None) -> Any:
-    return etree.XMLPullParser(
+    parser = etree.XMLPullParser(
         events=("start",),
         tag=tag,
         # By default the document declares its encoding. One that the stage names has been turned into UTF-8.
@@ -67,6 +103,8 @@ def _parser(options: ReadOptions, tag: str | None = None) -> Any:
         remove_pis=True,
         collect_ids=False,
     )
+    parser.resolvers.add(_NoDtd())
+    return parser
 
 
 def _start(file: File, blocks: Iterator[bytes], options: ReadOptions) -> tuple[list[bytes], Element]:
@@ -86,7 +124,7 @@ def _start(file: File, blocks: Iterator[bytes], options: ReadOptions) -> tuple[l
                 root = next((element for _, element in parser.read_events()), None)
                 declarations = None if root is None else root.getroottree().docinfo.internalDTD
                 if declarations is not None and declarations.entities():
-                    raise _entity_error(file.path)
+                    raise entity_error(file.path)
             _refuse_unknown_entities(parser, file.path)
             if root is not None:
                 return head, root
@@ -105,24 +143,21 @@ def _refuse_unknown_entities(parser: Any, path: str) -> None:
             )
 
 
-def _entity_error(place: str) -> FileError:
-    return FileError(
-        f"{place}: the XML has entities of its own. They are refused, since they can read other files and fill memory."
-    )
-
-
-class _Harvest:
+class _Records:
     """Takes the records out of a tree that is still growing."""
 
     def __init__(self, path: str, options: ReadOptions, root: Element) -> None:
-        self._path, self._lists = path, frozenset(options.lists or ())
-        self._names: dict[str, str] = {}
-        self._attributes: dict[str, str] = {}
+        self._path, self._values = path, Values(path, options.lists or ())
+        self._name = self._values.name
         self._steps = (options.pointer or "").rstrip("/").split("/")[1:]
         self.records: list[Any] = []
         self._depth_reached = 1
-        self._others: Counter[str] = Counter()
+        self._others: set[str] = set()
         """The names of the elements that were passed over at the depth reached."""
+        self._has_other_records = False
+        """One of those repeats or has fields, as a record would, and is not known to describe the document."""
+        self._is_feed = [step.rpartition(":")[2] for step in self._steps] in _FEEDS
+        self._is_metadata = (_ABOUT_THE_FEED if self._is_feed else _ABOUT_THE_DOCUMENT).fullmatch
         self._elsewhere: str | None = None
         """A pointer to an element that has the name of the records."""
         if not (self._steps and self._is_step(root, 0)):
@@ -134,7 +169,7 @@ class _Harvest:
         """Takes what has ended within an element at the pointer's first `depth` steps. Says whether anything had."""
         if depth == len(self._steps):
             if has_ended:
-                self.records.append(self._value(parent, MAX_NESTING))
+                self.records.append(self._values.of(parent, MAX_NESTING))
             return has_ended
         children = list(parent)
         last = children.pop() if children and not has_ended else None
@@ -157,7 +192,8 @@ class _Harvest:
         if self._elsewhere:
             hint = f"Did you mean {self._elsewhere}?"
         lacks_parent = self._depth_reached < len(self._steps) - 1 and self._others
-        if lacks_parent or hint.endswith("?") or max(self._others.values(), default=0) > 1:
+        is_misspelt = hint.endswith("?") and not self._is_feed
+        if self._elsewhere or lacks_parent or is_misspelt or self._has_other_records:
             raise FileError(f"{self._path} has nothing at the pointer {pointer}. {hint}".strip())
 
     def _follows(self, element: Element, depth: int, has_ended: bool) -> bool:
@@ -166,57 +202,20 @@ class _Harvest:
             if depth == self._depth_reached:
                 self._depth_reached += 1
                 self._others.clear()
+                self._has_other_records = False
         elif self._depth_reached < len(self._steps):
             if has_ended and depth == self._depth_reached and len(self._others) < _MOST_NAMES:
-                self._others[self._name(element)] += 1
+                name, has_fields = self._name(element), len(element) or (element.keys() and not element.text)
+                self._has_other_records |= bool(has_fields or name in self._others) and not self._is_metadata(name)
+                self._others.add(name)
             wanted = self._steps[-1].rpartition(":")[2]
             if not self._elsewhere and wanted and (found := next(element.iter(f"{{*}}{wanted}"), None)) is not None:
                 self._elsewhere = "".join(f"/{self._name(each)}" for each in [found, *found.iterancestors()][::-1])
         return is_step
 
     def _is_step(self, element: Element, depth: int) -> bool:
-        name, step = self._names.get(element.tag) or self._name(element), self._steps[depth]
+        name, step = self._values.names.get(element.tag) or self._name(element), self._steps[depth]
         return name == step or name.partition(":")[2] == step
-
-    def _name(self, element: Element) -> str:
-        """The name as it is written, with its prefix."""
-        if not isinstance(element.tag, str):
-            raise _entity_error(f"{self._path}, line {element.sourceline}")
-        local = element.tag.rpartition("}")[2]
-        return self._names.setdefault(element.tag, f"{element.prefix}:{local}" if element.prefix else local)
-
-    def _attribute(self, element: Element, key: str) -> str:
-        namespace, _, local = key.removeprefix("{").rpartition("}")
-        prefixes: Iterable[tuple[str | None, str]] = (element.nsmap | {"xml": _XML_NAMESPACE}).items()
-        prefix = next((f"{prefix}:" for prefix, uri in prefixes if prefix and uri == namespace), "")
-        return self._attributes.setdefault(key, f"@{prefix}{local}")
-
-    def _value(self, element: Element, room: int) -> Any:
-        if room <= 0:
-            raise LimitError(f"{self._path}, line {element.sourceline}: a record {TOO_DEEP}.")
-        names, lists, value = self._names, self._lists, {}
-        for key, attribute in element.items():
-            value[self._attributes.get(key) or self._attribute(element, key)] = attribute
-        own_text = element.text or ""
-        for child in element:
-            name = names.get(child.tag) or self._name(child)
-            if len(child) or child.keys():
-                member = self._value(child, room - 2)  # It may add both a list and an object.
-            else:
-                member = ((member := child.text) and member.strip()) or None
-            if name not in value:
-                value[name] = [member] if name in lists else member
-            elif type(earlier := value[name]) is list:
-                earlier.append(member)
-            else:
-                value[name] = [earlier, member]
-            if (tail := child.tail) and not tail.isspace():
-                own_text += tail
-        if not value:
-            return own_text.strip() or None
-        if own_text := own_text.strip():
-            value["#text"] = own_text
-        return value
 
 
 def _prune(element: Element) -> bool:
