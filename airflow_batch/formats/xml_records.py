@@ -87,7 +87,7 @@ class _NoDtd(etree.Resolver):
     """Answers each request for a DTD with an empty one. Without `collect_ids`, libxml2 asks despite `load_dtd`."""
 
     def resolve(self, system_url: Any, public_id: Any, context: Any = None) -> Any:
-        return self.resolve_string("", context)
+        return self.resolve_string("", context, base_url=None)
 
 
 def _parser(options: ReadOptions, tag: str | None = None) -> Any:

@@ -38,7 +38,7 @@ def _reader_with_tabs(text: str) -> type[Reader]:
 class _Scanner(Scanner):
     def scan_block_scalar_indentation(self) -> tuple[list[str], int, Any]:
         """A block's leading blank lines, and its indentation, which is that of its first line with text."""
-        breaks, end = [], self.reader.get_mark()
+        breaks, end = list[str](), self.reader.get_mark()
         while True:
             while self.reader.prefix(1) == " ":
                 self.reader.forward()

@@ -188,7 +188,7 @@ def test_each_record_may_have_its_own_connection(server, elsewhere, connect):
 def test_calls_share_one_token_and_one_refresh(server, connect):
     oauth, turns = OAuth(server, uses=12), []
 
-    async def pace():
+    async def pace(is_new=True):
         turns.append(1)
 
     outputs = requests([{"conn_id": connect(oauth.connection), "url": "/private"}] * 20, together=True, pace=pace)

@@ -56,6 +56,8 @@ class OutagePolicy:
     timeout: float = 0
     has_answered: Callable[[], bool] = lambda: False
     """Whether a record has succeeded in this run, in any task."""
+    was_reached: Callable[[Stage], bool] = lambda stage: False
+    """Whether an earlier run has reached a stage's service."""
 
 
 @dataclass(eq=False)
@@ -235,7 +237,9 @@ class CircuitBreaker:
         if self._paused_at is None:
             self._paused_at, self._probe_interval = time.monotonic(), FIRST_PROBE_SECONDS
             self._next_probe = self._paused_at + FIRST_PROBE_SECONDS
-            self._has_answered = self._has_answered or self._policy.has_answered()
+            self._has_answered = (
+                self._has_answered or self._policy.has_answered() or self._policy.was_reached(self._stage)
+            )
             message = "The service of %r seems to be down, so the loop pauses for up to %g s: %s"
             log.warning(message, self._stage.id, self._patience, self._last_error)
 

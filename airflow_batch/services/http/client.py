@@ -185,7 +185,7 @@ class Client:
             needs_turn = attempt or tokens.is_due
             token = await tokens.current(self._transport, endpoint.route, request.timeout)
             if needs_turn:
-                await self._pace()
+                await self._pace(bool(attempt))
             credentials = {**endpoint.headers, "authorization": f"Bearer {token}"}
             response = await self._transport.send(request, credentials, endpoint.route)
             if response.status != 401:
