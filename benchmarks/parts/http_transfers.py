@@ -1,9 +1,9 @@
-"""A large download and upload, whose peak memory must not follow the size of the file."""
+"""A large download and upload, whose peak memory must not follow the size of the file, and the download's speed."""
 
 from collections.abc import Callable, Iterator
 
 from benchmarks import http_server
-from benchmarks.harness import Bench, Command, Row, call, ours, row
+from benchmarks.harness import Bench, Command, Row, call, faster, ours, row
 from benchmarks.pipelines import stage
 
 _MORE_MB = 20
@@ -17,6 +17,8 @@ def _compared(bench: Bench, verb: str, contenders: Callable[[int], tuple[Command
     growth = (us.mb or 0) - (small.mb or 0)
     note = f"{growth:+.0f} MB of memory over a file of a sixteenth of the size"
     yield row(f"{verb} {size:,} MB", us, "requests", them, "flat memory", growth < _MORE_MB, note)
+    if verb == "Download":
+        yield faster(f"{verb} {size:,} MB, start-up included", us, "requests", them, 1)
 
 
 def download(bench: Bench) -> Iterator[Row]:
