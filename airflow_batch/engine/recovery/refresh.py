@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from airflow_batch.engine.calls.lists import ListFactory
+from airflow_batch.engine.calls.pacing import Sharing
 from airflow_batch.engine.calls.runtime import Runtime
 from airflow_batch.engine.loop.keys import canonical_json
 from airflow_batch.engine.recovery.tables import KeyFormula, key_or_none
@@ -43,7 +44,7 @@ def fresh_items(run: Run, loop: Stage, folder: str) -> Any:
         scope = run.scope(trees_of(stage)).with_stages(fresh)
         if stage.when is None or is_true(scope.evaluate(stage.when)):
             lists = ListFactory(partial(ListWriter, run.store, folder), keeps_columns=True)
-            report = call_once(stage, scope, Runtime(run.pipeline.folder, lists))
+            report = call_once(stage, scope, Runtime(run.pipeline.folder, lists, Sharing(run.store)))
             fresh[stage.id] = struct({name: literal(getattr(report, name)) for name in stage.reports})
     return run.scope([tree := loop.trees["items"]]).with_stages(fresh).evaluate(tree)
 

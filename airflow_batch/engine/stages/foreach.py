@@ -11,6 +11,7 @@ from msgspec import structs
 
 from airflow_batch.columns import Columns
 from airflow_batch.components.builtin.foreach import ForEach
+from airflow_batch.engine.calls.budgets import budget_error, spent_in
 from airflow_batch.engine.loop.limits import FailureLimit
 from airflow_batch.engine.recovery.crashes import supervised
 from airflow_batch.engine.recovery.history import check_results_were_kept, latest_variables
@@ -130,7 +131,8 @@ class ForEachRunner(RangedRunner[LoopPlan]):
 
     def error_for(self, plan: LoopPlan, commits: StageCommits) -> BatchError | None:
         limit = FailureLimit.of(self.config, plan.count)
-        return limit.error_for(self.stage.id, commits.counts, plan.count, commits.errors)
+        error = limit.error_for(self.stage.id, commits.counts, plan.count, commits.errors)
+        return error or budget_error(self.run, self.stage)
 
     def report(self, plan: LoopPlan, commits: StageCommits, outcome: Outcome) -> dict[str, Any]:
         if self.config.collect_results:
@@ -143,9 +145,10 @@ class ForEachRunner(RangedRunner[LoopPlan]):
         for group in outcome.nested_errors:
             log.getChild("summary").info("Within the records of %r: %s", self.stage.id, group)
         output = StoredList(self.store, commits.output.segments, output_columns(self.stage, plan))
+        stats = commits.counts.stats(plan.count, commits.elapsed, remembers=self.stage.remembers)
         return {
             "output": output if self.config.collect_results else [],
-            "stats": commits.counts.stats(plan.count, commits.elapsed, remembers=self.stage.remembers),
+            "stats": stats | spent_in(self.run, self.stage),
             "failures": commits.failures,
             "variables": self.config.variables | latest_variables(plan, commits.ranges)[1],
         }

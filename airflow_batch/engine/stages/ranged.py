@@ -5,6 +5,8 @@ import time
 from abc import abstractmethod
 from typing import Any, ClassVar, Generic, TypeVar
 
+from airflow_batch.engine.calls.guards import check_report
+from airflow_batch.engine.calls.pacing import take_turn
 from airflow_batch.engine.stages.base import Capacity, RangeResult, StageRunner, failing_as, fewer_collections, naming
 from airflow_batch.engine.state.commits import StageCommits
 from airflow_batch.engine.state.journal import RangeState, sweep
@@ -56,6 +58,7 @@ class RangedRunner(StageRunner, Generic[_Plan]):
                 folder = new_plan_folder(self.store, self.folder)
                 plan = self.plan_type(folder, run.fingerprint(stage), time.time(), skipped=True)
             else:
+                take_turn(self.store, stage)
                 plan = self.make_plan(self.latest_plan(), capacity)
             plan.generation = run.manifest.generation
             plan.save(self.store)
@@ -91,7 +94,9 @@ class RangedRunner(StageRunner, Generic[_Plan]):
             if error or not all(state.is_done for state in commits.ranges):
                 outcome.error = str(error or broken or f"Stage {stage.id!r} failed: not all of its ranges finished.")
             outcome.failed_records, outcome.errors = commits.counts.failed, commits.errors
-            attempt.end(outcome, **self.report(plan, commits, outcome))
+            report = self.report(plan, commits, outcome)
+            outcome.error = outcome.error or check_report(stage, run.scope, report)
+            attempt.end(outcome, **report)
         self._log_summary(commits)
         for number in range(len(plan.ranges)):
             sweep(self.store, plan, number)
