@@ -58,6 +58,14 @@ class Source(Component):
     def read(self, piece: Piece, context: StageContext) -> Iterator[Chunk]:
         """A piece's chunks, the same ones each time. Fails if the source has changed since the survey."""
 
+    def read_batches(self, piece: Piece, context: StageContext) -> Iterator[Chunk]:
+        """The same records as `read` gives, in chunks that may have a `batch` in the place of their `lines`."""
+        return self.read(piece, context)
+
+    def gains_from_batches(self, pieces: list[Piece]) -> bool:
+        """Whether these pieces are better read with `read_batches`."""
+        return False
+
     def columns_of(self, findings: Mapping[str, Any]) -> Columns | None:
         """The records' columns, if they are rows of a table, from the `Chunk.findings` of all pieces."""
         return None

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any, TypeVar
 
 from msgspec import UNSET, Struct, UnsetType, defstruct
@@ -54,7 +55,7 @@ class Fields:
 
     def for_both(self, pushdown: _Pushdown) -> _Pushdown:
         """The pushdown for blocks of structs as well as for plain ones."""
-        tree, gives_records = self._over_block(pushdown.tree)
+        tree, gives_records = self.over_block(pushdown.tree)
         if gives_records:
             raise WholeRecordError
         return replace(pushdown, apply=_either(per_block(tree), pushdown.apply))
@@ -79,11 +80,11 @@ class Fields:
             raise WholeRecordError
         return self.added[name]
 
-    def _over_block(self, tree: Tree) -> tuple[Tree, bool]:
+    def over_block(self, tree: Tree) -> tuple[Tree, bool]:
         """A pushdown's tree for a block of structs, and whether its value is a list of those."""
         if not tree.children:
             return tree, True
-        items, holds_records = self._over_block(tree.children[0])
+        items, holds_records = self.over_block(tree.children[0])
         if not holds_records or (tree.kind == "invoke" and tree.value is len):
             return tree.over([items, *tree.children[1:]]), False
         if tree.kind != "each":
@@ -93,6 +94,17 @@ class Fields:
         gives_records = result.kind == "local" and result.value is record
         block = block.over([self.reading(condition, record), result if gives_records else self.reading(result, record)])
         return tree.over([items, block]), gives_records
+
+
+@lru_cache(maxsize=256)
+def fields_read(tree: Tree) -> frozenset[str] | None:
+    """The fields that a pushdown's tree reads of the records in its `block`, or None if it needs them whole."""
+    fields = Fields()
+    try:
+        _, gives_records = fields.over_block(tree)
+    except WholeRecordError:
+        return None
+    return None if gives_records else frozenset(fields.read)
 
 
 def _either(for_structs: Callable[[Block], Any], plain: Callable[[Block], Any]) -> Callable[[Block], Any]:

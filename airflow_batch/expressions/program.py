@@ -11,8 +11,9 @@ from airflow_batch.expressions.compiler import Compiler, compile_tree
 from airflow_batch.expressions.hoisting import hoist, run
 from airflow_batch.expressions.mistakes import guarded
 from airflow_batch.expressions.parsing import parse_expression
-from airflow_batch.expressions.pushdown import use_pushdowns
+from airflow_batch.expressions.pushdown import as_filter, use_pushdowns
 from airflow_batch.expressions.shapes import with_columns
+from airflow_batch.expressions.streams import Projected
 from airflow_batch.expressions.tables import checked, row
 from airflow_batch.expressions.tree import Tree, apply, literal, struct, variable
 
@@ -84,7 +85,10 @@ def evaluate(bound_tree: Tree) -> Any:
     """The value of a tree without variables. If that is itself a `LazyList`, its errors come when it is read."""
     tree, shape = checked(simplify(bound_tree))
     tree = use_pushdowns(guarded(tree))
-    return with_columns(tree.value if tree.kind == "literal" else run(tree, deferring=True), shape)
+    value = tree.value if tree.kind == "literal" else run(tree, deferring=True)
+    if isinstance(value, Projected) and tree.children:
+        value.as_filter = as_filter(tree)
+    return with_columns(value, shape)
 
 
 def search(text: str, data: Any) -> Any:

@@ -56,6 +56,13 @@ def list_pushdown(bound_tree: Tree, source: LazyList) -> ListPushdown | None:
     return None
 
 
+def as_filter(tree: Tree) -> tuple[LazyList, Tree] | None:
+    """If the tree only leaves out some items of a stored list: that list, and the tree of a filter's pushdown."""
+    source = stored_source(tree) if tree.children else None
+    flags = None if source is None else _flags(_over_block(tree))
+    return None if source is None or flags is None else (source, flags)
+
+
 def _flags(tree: Tree) -> Tree | None:
     """For a tree that only leaves out some items of the block, one that says of each item whether it is kept."""
     if tree.kind != "each" or tree.children[0].children:

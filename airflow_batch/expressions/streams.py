@@ -10,6 +10,7 @@ from itertools import groupby
 from typing import Any
 
 from airflow_batch.expressions.errors import ExpressionError
+from airflow_batch.expressions.tree import Tree
 from airflow_batch.values import LazyList, blocks_of
 
 Block = list[Any]
@@ -82,7 +83,12 @@ def reading(items: Array) -> Iterator[Iterator[Block]]:
         raise
 
 
-class _Projected(_Derived):
+class Projected(_Derived):
+    """What a function makes of each block of another list."""
+
+    as_filter: tuple[LazyList, Tree] | None = None
+    """See `pushdown.as_filter`. It lets a writer take the items that are kept without making records of them."""
+
     def __init__(self, source: LazyList, function: Callable[..., Block], fallible: bool, indexed: bool) -> None:
         super().__init__(source, fallible)
         self._function, self._indexed = function, indexed
@@ -118,7 +124,7 @@ class _Sliced(_Derived):
 
 def project(value: Any, function: Callable[..., Block], fallible: bool, indexed: bool) -> Any:
     """`function` of each block, for a value that is not a plain list."""
-    return _Projected(value, function, fallible, indexed) if isinstance(value, LazyList) else None
+    return Projected(value, function, fallible, indexed) if isinstance(value, LazyList) else None
 
 
 def flatten(value: Any) -> Any:

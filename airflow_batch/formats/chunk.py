@@ -2,7 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from airflow_batch.lists.batches import ColumnBatch
 
 
 @dataclass(frozen=True)
@@ -19,7 +22,7 @@ class Malformed:
 
 @dataclass(frozen=True)
 class Chunk:
-    """A few dozen KB of good records, and the malformed ones among them."""
+    """A few dozen KB of good records, or a batch of them, and the malformed ones among them."""
 
     count: int
     lines: bytes
@@ -29,6 +32,8 @@ class Chunk:
     """A little JSON about what has been read, such as its columns. Of two with one key, the first is kept."""
     short_numbers: bool = False
     """Floats are known to hold all the numbers in `lines`."""
+    batch: "ColumnBatch | None" = None
+    """The records as columns, in the place of `lines`. Only a reader that was asked for batches gives one."""
 
     def failures_from(self, index: int, stage_id: str) -> list[dict[str, Any]]:
         """Its entries in `stages.ID.failures`, if its first row has this index."""

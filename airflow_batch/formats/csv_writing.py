@@ -9,7 +9,7 @@ from msgspec import Raw
 from msgspec.structs import astuple
 
 from airflow_batch.formats.options import WriteOptions
-from airflow_batch.formats.records import column_blocks, columns_in, rows_in, write_in_one_pass
+from airflow_batch.formats.records import column_blocks, columns_in, rows_in, table_parts, write_in_one_pass
 from airflow_batch.formats.records import settled_table as settled
 from airflow_batch.lists.stored import StoredList
 from airflow_batch.values import NUMBERS, decode, encode, encode_lines, to_text
@@ -35,7 +35,11 @@ def _write(data: Any, stream: BinaryIO, options: WriteOptions) -> int:
     names, speller, count = tuple(columns), _Speller(options), 0
     stream.write(speller.rows([[name] for name in names]))
     if isinstance(data, StoredList) and not any(columns.values()):
-        for lines in data.lines():
+        for lines in table_parts(data, names, options.has_every_key):
+            if not isinstance(lines, bytes):
+                stream.write(speller.rows_from_arrays(list(map(lines.column, names))))
+                count += len(lines)
+                continue
             if rows := rows_in(lines, names, (Raw,) * len(names), options.has_every_key):
                 stream.write(speller.rows_from_json(list(map(astuple, rows))))
             else:
@@ -73,11 +77,43 @@ class _Speller:
             if b"[" + b"," * (len(rows[0]) - 1) + b"]" not in (bare := arrays.translate(None, b'"')):
                 separators = bytes.maketrans(b",]", f"{self._separator}\r".encode())
                 return bare.translate(separators, b"[")
-        columns = []
-        for json in map(encode, zip(*rows, strict=True)):
-            is_nested_or_text = b'"' in json or b"{" in json or json.rfind(b"[") > 0
-            columns.append(self._cells(decode(json)) if is_nested_or_text else _unquoted_cells(json))
-        return self._joined(columns)
+        return self._joined([self._cells_of_json(encode(column)) for column in zip(*rows, strict=True)])
+
+    def rows_from_arrays(self, columns: list[Any]) -> bytes:
+        """Rows from plain Arrow arrays, spelt as `rows_from_json` would spell them."""
+        import pyarrow.compute as pc
+
+        from airflow_batch.lists import arrays
+
+        *cells, last = (self._cells_of_array(column).fill_null("") for column in columns)
+        rows = pc.binary_join_element_wise(*cells, arrays.joined(last, "\r\n"), self._separator)
+        empty = self._separator * len(cells) + "\r\n"
+        return arrays.content(
+            pc.if_else(flags, f'""{empty}', rows) if arrays.some(flags := pc.equal(rows, empty)) else rows
+        )
+
+    def _cells_of_array(self, column: Any) -> Any:
+        import pyarrow as pa
+        import pyarrow.compute as pc
+
+        from airflow_batch.lists import arrays
+
+        if column.type == arrays.JSON:
+            return pa.array(self._cells_of_json(arrays.json_array(column)), pa.string())
+        if column.type != pa.string():
+            return arrays.texts_of(column)
+        content = arrays.content(column)
+        has_signs = self._escapes_formulas and any(sign in content for sign in b"-+=@\t\r")
+        if has_signs and arrays.some(pc.match_substring_regex(column, r"^[-+=@\t\r]")):
+            return pa.array(self._cells(column.to_pylist()), pa.string())
+        if any(special.encode() in content for special in self._specials):
+            quoted = arrays.joined('"', pc.replace_substring(column, '"', '""'), '"')
+            return pc.if_else(pc.match_substring_regex(column, f"[{''.join(self._specials)}]"), quoted, column)
+        return column
+
+    def _cells_of_json(self, json: bytes) -> list[str]:
+        is_nested_or_text = b'"' in json or b"{" in json or json.rfind(b"[") > 0
+        return self._cells(decode(json)) if is_nested_or_text else _unquoted_cells(json)
 
     def _are_plain(self, arrays: bytes, width: int, count: int) -> bool:
         """Whether no value is nested, or has an escape, a comma or a bracket, or may be a formula."""

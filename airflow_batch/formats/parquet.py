@@ -11,16 +11,19 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from airflow_batch.formats import text
-from airflow_batch.formats.arrow_json import encoded, json_lines, json_texts, nanosecond_converter, python_values
+from airflow_batch.formats.arrow_json import nanosecond_converter, python_values
 from airflow_batch.formats.arrow_types import column_of
 from airflow_batch.formats.chunk import Chunk
 from airflow_batch.formats.files import File, FileError
 from airflow_batch.formats.headers import find_header
 from airflow_batch.formats.options import Part, ReadOptions
 from airflow_batch.formats.table import Problems, Table
+from airflow_batch.lists import arrays
+from airflow_batch.lists.batches import ColumnBatch
 from airflow_batch.settings import MB
 
 _BATCH_ROWS, _BATCH_BLOCKS = 2048, 8
+_LONGEST_ESCAPE = len("\\u0000")
 _CHUNK_SIZE = MB
 _UNREADABLE = (ValueError, OverflowError, KeyError)
 _ALREADY = {
@@ -72,6 +75,16 @@ def plan(file: File, options: ReadOptions) -> list[tuple[int, Part]]:
 
 
 def read(file: File, options: ReadOptions, part: Part) -> Iterator[Chunk]:
+    for chunk in _chunks(file, options, part, 1):
+        yield chunk if chunk.batch is None else replace(chunk, lines=chunk.batch.json_lines(), batch=None)
+
+
+def read_batches(file: File, options: ReadOptions, part: Part) -> Iterator[Chunk]:
+    return _chunks(file, options, part, 16)
+
+
+def _chunks(file: File, options: ReadOptions, part: Part, scale: int) -> Iterator[Chunk]:
+    """`scale` is how many times as many rows make a chunk as are best for lines."""
     with _opened(file) as (stream, parquet):
         reader = _Reader(file.path, stream, parquet, options)
         groups = [parquet.metadata.row_group(index) for index in range(part.get("stop", parquet.num_row_groups))]
@@ -81,7 +94,7 @@ def read(file: File, options: ReadOptions, part: Part) -> Iterator[Chunk]:
             row_size = group.total_byte_size // max(group.num_rows, 1)
             if row_size > text.max_record_size():
                 raise text.too_large(f"{file.path}, from row {number}")
-            for chunk in reader.chunks(index, row_size, number):
+            for chunk in reader.chunks(index, row_size, number, scale):
                 yield chunk
                 number += chunk.count + len(chunk.malformed)
         yield reader.table.summary(reader.stored, is_whole_file=not part)
@@ -107,9 +120,13 @@ class _Reader:
         self._int96 = [leaf.path for leaf in leaves if leaf.physical_type == "INT96" and leaf.path in schema.names]
         self._in_nanoseconds: Any = _open(stream, "ns", parquet.metadata) if self._int96 else None
 
-    def chunks(self, group: int, row_size: int, number: int) -> Iterator[Chunk]:
+    def chunks(self, group: int, row_size: int, number: int, scale: int) -> Iterator[Chunk]:
         # A dictionary makes rows seem smaller than they are, so their number is bounded too.
         size = min(max(_BATCH_BLOCKS * text.BLOCK_SIZE // (row_size + 1), 1), _BATCH_ROWS)
+        if scale > 1:  # So the first rows show how large they are.
+            first = next(self._parquet.iter_batches(min(size, 256), [group], use_threads=False), None)
+            fitting = _CHUNK_SIZE * len(first) // max(first.nbytes, 1) if first else 0
+            size = min(max(2 * fitting, size), scale * size)
         batches = self._parquet.iter_batches(size, [group], use_threads=False)
         twins: Any = self._int96 and self._in_nanoseconds.iter_batches(size, [group], self._int96, use_threads=False)
         for batch, twin in zip(batches, twins or repeat(None), strict=False):
@@ -117,7 +134,7 @@ class _Reader:
             for name in self._int96:
                 position = batch.schema.names.index(name)
                 columns[position] = self._with_nanoseconds(columns[position], twin[name], self._names[position])
-            step = max(len(batch) * _CHUNK_SIZE // max(batch.nbytes, 1), 1)
+            step = max(len(batch) * min(scale, 4) * _CHUNK_SIZE // max(batch.nbytes, 1), 1)
             for start in range(0, len(batch), step):
                 yield self._chunk([column.slice(start, step) for column in columns], number + start)
             number += len(batch)
@@ -139,25 +156,22 @@ class _Reader:
 
     def _chunk(self, columns: list[Any], number: int) -> Chunk:
         problems: Problems = {}
-        texts = [self._texts(column, name, problems) for column, name in zip(columns, self._names, strict=True)]
-        count = len(columns[0])
+        plain = [self._plain(column, name, problems) for column, name in zip(columns, self._names, strict=True)]
+        batch, limit = ColumnBatch.of(self._names, plain), text.max_record_size()
         if problems:
-            is_good = pa.array([index not in problems for index in range(count)])
-            texts = [column.filter(is_good) for column in texts]
-        lines, limit = json_lines(self._names, texts), text.max_record_size()
-        if len(lines) > limit and max(map(len, lines.split(b"\n"))) > limit:
+            batch = batch.filter(pa.array([index not in problems for index in range(len(batch))]))
+        if _LONGEST_ESCAPE * batch.size > limit and max(map(len, batch.json_lines().split(b"\n"))) > limit:
             raise text.too_large(f"{self._path}, from row {number}")
 
         def place(index: int) -> tuple[str, int]:
             return ", ".join(str(_values(column.slice(index, 1), "", {})[0]) for column in columns), number + index
 
-        return Chunk(count - len(problems), lines, self.table.malformed(problems, place))
+        return Chunk(len(batch), b"", self.table.malformed(problems, place), batch=batch)
 
-    def _texts(self, column: Any, name: str, problems: Problems) -> Any:
-        with suppress(pa.ArrowInvalid):
-            if name in self.stored and (texts := json_texts(column)) is not None:
-                return texts
-        return encoded(self.table.convert(_values(column, name, problems), name, problems, is_text=False))
+    def _plain(self, column: Any, name: str, problems: Problems) -> Any:
+        if name in self.stored and (plain := arrays.plain(column)) is not None:
+            return plain
+        return arrays.array_of(self.table.convert(_values(column, name, problems), name, problems, is_text=False))
 
 
 def _values(column: Any, name: str, problems: Problems) -> list[Any]:

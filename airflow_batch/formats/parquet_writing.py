@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, BinaryIO
 
@@ -20,8 +21,10 @@ from airflow_batch.formats.records import (
     known_columns,
     rows_in,
     settled_table,
+    table_parts,
     write_in_one_pass,
 )
+from airflow_batch.lists.arrays import JSON, texts_of, values_of
 from airflow_batch.lists.stored import StoredList
 from airflow_batch.settings import MB
 from airflow_batch.values import decode, encode
@@ -92,13 +95,26 @@ def _array_blocks(data: Any, options: WriteOptions, types: list[Any]) -> Iterato
         return
     # The decoder checks the simple types. The others stay JSON, so that only they are searched for long numbers.
     names, fields, start = tuple(columns), tuple(map(_field_type, types)), 0
-    for lines in data.lines():
-        if rows := rows_in(lines, names, fields, options.has_every_key):
+    for part in table_parts(data, names, options.has_every_key):
+        if not isinstance(part, bytes):
+            arrays = list(map(_array_of_column, map(part.column, names), types, shapes))
+        elif rows := rows_in(part, names, fields, options.has_every_key):
             arrays = list(map(_array_of_field, fields_of(rows), types, shapes, fields))
         else:
-            arrays = list(map(_array, columns_in(lines, names, options.has_every_key, start), types, shapes))
+            arrays = list(map(_array, columns_in(part, names, options.has_every_key, start), types, shapes))
         start += len(arrays[0])
         yield arrays
+
+
+def _array_of_column(column: Any, arrow_type: Any, shape: Shape) -> Any:
+    """A plain array as the type of its column in the file. Python takes over where Arrow might change a value."""
+    if column.type == arrow_type and arrow_type != JSON:
+        return column
+    is_moment = pa.types.is_date(arrow_type) or pa.types.is_timestamp(arrow_type)
+    with suppress(pa.ArrowInvalid):
+        if is_moment and (column.type == pa.string() or pa.types.is_temporal(column.type)):
+            return texts_of(column).cast(arrow_type)
+    return _array(values_of(column), arrow_type, shape)
 
 
 def _field_type(arrow_type: Any) -> Any:

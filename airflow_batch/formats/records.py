@@ -18,6 +18,7 @@ from airflow_batch.formats.cells import CellError, Cells
 from airflow_batch.formats.findings import rival_cells
 from airflow_batch.formats.headers import are_field_names
 from airflow_batch.formats.options import ColumnType, WriteOptions
+from airflow_batch.lists.parts import Part, lines_in
 from airflow_batch.lists.stored import StoredList
 from airflow_batch.values import (
     NUMBERS,
@@ -127,17 +128,26 @@ def column_blocks(data: Any, columns: Declared, has_every_key: bool = False) -> 
     """Block by block, the values of each column, as its declared type. A missing key is null."""
     names, start = tuple(columns), 0
     cells = {name: Cells(kind) for name, kind in columns.items() if kind}
-    parts: Iterator[Any] = data.lines() if isinstance(data, StoredList) else _objects(data)
+    parts: Iterator[Any] = table_parts(data, names, has_every_key) if isinstance(data, StoredList) else _objects(data)
     for part in parts if names else ():
         if isinstance(part, bytes):
             block = columns_in(part, names, has_every_key, start)
-        else:
+        elif isinstance(part, list):
             block = _transposed(part, names, has_every_key)
+        else:
+            block = list(map(part.values, names))
         yield [
             _typed(values, name, cells[name], start) if name in cells else values
             for name, values in zip(names, block, strict=True)
         ]
         start += len(block[0])
+
+
+def table_parts(data: StoredList, names: tuple[str, ...], has_every_key: bool) -> Iterator[Part]:
+    """The list's parts. A batch with a column that must not be left out comes as lines, whose reader refuses it."""
+    for part in data.parts():
+        has_others = has_every_key and not isinstance(part, bytes) and not set(part.names).issubset(names)
+        yield lines_in(part) if has_others else part
 
 
 def rows_in(lines: bytes, names: tuple[str, ...], types: tuple[Any, ...], has_every_key: bool) -> list[Any] | None:

@@ -18,7 +18,10 @@ class Reader(Protocol):
         """The size and the description of each piece that can be read alone. An empty one is the whole file."""
 
     def read(self, file: File, options: ReadOptions, part: Part) -> Iterator[Chunk]:
-        """A piece's chunks. The last chunk of a table has the findings about its columns."""
+        """A piece's chunks. The last chunk of a table has the findings about its columns.
+
+        A format may also have `read_batches`, which takes the same arguments and gives the records as columns.
+        """
 
 
 class Writer(Protocol):

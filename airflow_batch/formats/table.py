@@ -32,19 +32,20 @@ _TOTALS = {
 
 class Table:
     def __init__(self, path: str, names: Names, options: ReadOptions, trusts_point: bool = True) -> None:
-        self._path, self._names = path, names
-        self._cells: dict[str | None, Cells] = {
+        self._path, self.names, self.trusts_point = path, names, trusts_point
+        self.cells: dict[str | None, Cells] = {
             name: Cells(kind, options.decimal, options.date_format, trusts_point)
             for name, kind in (options.columns or {}).items()
             if name in names
         }
         self.null_values = frozenset(map(str.strip, options.null_values or ()))
         self._record = _record_maker([name for name in names if name is not None])
-        self._suspects = {
+        self.suspects = {
             spelling
             for name in filter(None, names[:1])
             for spelling in (name, f"\ufeff{name}", name.lower(), name.upper(), name.title())
         } | _TOTALS
+        """The first cells of the rows that may repeat the header or hold totals."""
 
     def screen(self, columns: Sequence[Sequence[str]], problems: Problems) -> None:
         """Notes the rows of a CSV file or a sheet that are no records: blank ones, more headers, totals."""
@@ -52,20 +53,20 @@ class Table:
             for index, text in enumerate(map("".join, zip(*columns, strict=True))):
                 if not text.strip():
                     problems.setdefault(index, None)
-        if not self._suspects.isdisjoint(columns[0]):
+        if not self.suspects.isdisjoint(columns[0]):
             for index, first in enumerate(columns[0]):
-                if first in self._suspects and (problem := self._intruder([column[index] for column in columns])):
+                if first in self.suspects and (problem := self._intruder([column[index] for column in columns])):
                     problems.setdefault(index, problem)
-        for position, name in enumerate(self._names):
+        for position, name in enumerate(self.names):
             if name is None and any(columns[position]):
                 for index in (index for index, cell in enumerate(columns[position]) if cell.strip()):
                     problems.setdefault(index, f"Column {position + 1} has a value, but no name in the header.")
 
     def _intruder(self, row: list[str]) -> str | None:
-        named = [(cell, name) for cell, name in zip(row, self._names, strict=True) if name]
+        named = [(cell, name) for cell, name in zip(row, self.names, strict=True) if name]
         if len(named) > 1 and all(cell.strip("\ufeff ").lower() == name.lower() for cell, name in named):
             return "The row repeats the header."
-        others = list(zip(map(str.strip, row[1:]), map(self._cells.get, self._names[1:]), strict=True))
+        others = list(zip(map(str.strip, row[1:]), map(self.cells.get, self.names[1:]), strict=True))
         labels = [
             cell
             for cell, cells in others
@@ -79,7 +80,7 @@ class Table:
         """`is_text` says that every cell is a string, which allows a much faster way."""
         converted = [
             self.convert(column, name, problems, is_text=is_text)
-            for column, name in zip(columns, self._names, strict=True)
+            for column, name in zip(columns, self.names, strict=True)
             if name is not None
         ]
         records = list(map(self._record, *converted))
@@ -99,7 +100,7 @@ class Table:
 
     def convert(self, column: Sequence[Any], name: str, problems: Problems, *, is_text: bool) -> Sequence[Any]:
         """The JSON values of a column's cells. A row with a bad cell is added to the `problems`."""
-        cells = self._cells.get(name)
+        cells = self.cells.get(name)
         if nulls := self.null_values:
             null = "" if cells else None
             column = [null if type(cell) is str and cell.strip() in nulls else cell for cell in column]
@@ -124,8 +125,8 @@ class Table:
         """
         found: dict[str, Any] = {}
         columns, tentative = {}, set()
-        for name in (name for name in self._names if name is not None):
-            cells = self._cells.get(name)
+        for name in (name for name in self.names if name is not None):
+            cells = self.cells.get(name)
             if not isinstance(stored, Column) and name in stored:
                 columns[name] = stored[name]
                 if stored[name].type is None:  # Such as a column that holds only nulls in this one file.

@@ -1,1 +1,1 @@
-"""Lists of any length, kept as JSON Lines in the work store."""
+"""Lists of any length, kept in the work store as JSON Lines or, if they come from a table, as Arrow columns."""

@@ -1,43 +1,54 @@
 """Reading a stored list."""
 
+import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from io import BufferedWriter, BytesIO, FileIO
+from io import SEEK_CUR, BufferedWriter, BytesIO, FileIO
 from itertools import compress
 from typing import Any, BinaryIO, TypeVar, cast
 
 from msgspec import Struct
 
 from airflow_batch.columns import Columns
+from airflow_batch.lists.parts import Part, PartedList, lines_in
 from airflow_batch.settings import MB
 from airflow_batch.store import Store
 from airflow_batch.store.copying import copy_in_kernel, start_writeback
 from airflow_batch.store.local import LocalStore
-from airflow_batch.values import FLOAT_DECODER, LazyList, decode, decode_lines
+from airflow_batch.values import FLOAT_DECODER, decode, decode_lines
 
 BLOCK_BYTES = 32 * 1024
 """Small enough for a decoded block to stay in the CPU's cache while every stage passes over it."""
+
+FRAME = struct.Struct("<QQQ")
+"""What comes before each part in a file of frames: its number of items, and the bytes of its schema and its body.
+
+Those two are Arrow's IPC messages. Without a schema, the body is JSON Lines.
+"""
 
 _WIDE_BYTES = 1024
 _Block = TypeVar("_Block", bound=Sequence[Any])
 
 
 class Segment(Struct, omit_defaults=True):
-    """One file of JSON Lines, and what pushdowns made of it as it was written. An empty one has no file."""
+    """One file of items, and what pushdowns made of it as it was written. An empty one has no file."""
 
     key: str
     count: int
     size: int
+    """The bytes of its items as JSON Lines. For those that are kept as columns, it is a lower bound."""
     folds: dict[str, Any] = {}
     lists: dict[str, "Segment"] = {}
     short_numbers: bool = False
     """Floats are known to hold all of its numbers, so a reader need not search for long ones."""
     source: "Segment | None" = None
     """If given, the items are some of that segment's, and the file has a byte for each of those: 1 if it is kept."""
+    frame_bytes: int = 0
+    """If not 0, the size of the file, which is then made of frames (see `FRAME`). Otherwise it is JSON Lines."""
 
     def files(self) -> Iterator[tuple[str, int]]:
         """The key and size of its file and of its pushdowns' files."""
         if self.count:
-            yield self.key, self.source.count if self.source else self.size
+            yield self.key, self.source.count if self.source else self.frame_bytes or self.size
         for derived in self.lists.values():
             yield from derived.files()
 
@@ -49,6 +60,16 @@ def split_lines(lines: bytes) -> list[bytes]:
 
 def decode_block(lines: bytes, short_numbers: bool) -> list[Any]:
     return FLOAT_DECODER.decode_lines(lines) if short_numbers else decode_lines(lines)
+
+
+def _part(schema: bytes, body: bytes, start: int) -> Part:
+    """A frame's items, from this one on."""
+    if not schema:
+        return b"".join(split_lines(body)[start:]) if start else body
+    from airflow_batch.lists.batches import ColumnBatch
+
+    batch = ColumnBatch.deserialized(schema, body)
+    return batch.slice(start, len(batch)) if start else batch
 
 
 class UndecodedItems(Sequence[Any]):
@@ -65,7 +86,7 @@ class UndecodedItems(Sequence[Any]):
         return UndecodedItems(b"".join(lines)) if isinstance(lines, list) else decode(lines)
 
 
-class StoredList(LazyList):
+class StoredList(PartedList):
     def __init__(self, store: Store, segments: Iterable[Segment | None], columns: Columns | None = None) -> None:
         self.store, self.columns = store, columns
         self.segments = [segment for segment in segments if segment and segment.count]
@@ -79,7 +100,12 @@ class StoredList(LazyList):
         return self._count > 0
 
     def exceeds(self, size: int) -> bool:
-        return self.size > size
+        return self.size > size or (self.has_batches and super().exceeds(size))
+
+    @property
+    def has_batches(self) -> bool:
+        """Whether any of its items are kept as columns."""
+        return any(segment.frame_bytes for segment in self.segments)
 
     @property
     def short_numbers(self) -> bool:
@@ -95,10 +121,10 @@ class StoredList(LazyList):
         """As `between`, with a function in the place of `decode_block`."""
         for segment in self.segments:
             if start < segment.count and start < stop:
-                position = 0
                 # Of wide records, so few would make a block that its own costs showed.
                 size = 4 * BLOCK_BYTES if segment.size > _WIDE_BYTES * segment.count else BLOCK_BYTES
-                for lines in self._read(segment, size):
+                position = start if segment.frame_bytes else 0
+                for lines in self._read(segment, size, position):
                     if position < start and position + (count := lines.count(b"\n")) <= start:
                         position += count
                         continue
@@ -114,17 +140,24 @@ class StoredList(LazyList):
         for segment in self.segments:
             yield from self._read(segment, MB // 4)
 
+    def parts(self) -> Iterator[Part]:
+        for segment in self.segments:
+            yield from self._frames(segment) if segment.frame_bytes else self._read(segment, MB // 4)
+
     def copy_to(self, stream: BinaryIO) -> None:
         """Writes the list as JSON Lines. From one local file to another, they need not pass through this process."""
         is_file = isinstance(stream, BufferedWriter) and isinstance(stream.raw, FileIO) and stream.seekable()
         is_local = is_file and isinstance(self.store, LocalStore)
         for segment in self.segments:
             path = self.store.address(segment.key)
-            if segment.source or not (is_local and copy_in_kernel(path, segment.size, stream)):
+            is_lines = not (segment.source or segment.frame_bytes)
+            if not (is_lines and is_local and copy_in_kernel(path, segment.size, stream)):
+                size = 0
                 for lines in self._read(segment, MB // 4):
                     stream.write(lines)
+                    size += len(lines)
                 if is_file:
-                    start_writeback(stream, stream.tell() - segment.size, segment.size)
+                    start_writeback(stream, stream.tell() - size, size)
 
     def precomputed(self, key: str) -> Any:
         if not self.segments:
@@ -135,7 +168,33 @@ class StoredList(LazyList):
             return StoredList(self.store, (segment.lists[key] for segment in self.segments))
         return None
 
-    def _read(self, segment: Segment, size: int) -> Iterator[bytes]:
+    def _read(self, segment: Segment, size: int, start: int = 0) -> Iterator[bytes]:
+        """The lines in pieces of about this size. Only in a file of frames can they `start` after the first."""
+        if not segment.frame_bytes:
+            yield from self._lines(segment, size)
+            return
+        for stream in map(BytesIO, map(lines_in, self._frames(segment, start))):
+            while lines := stream.read(size) + stream.readline():
+                yield lines
+
+    def _frames(self, segment: Segment, start: int = 0) -> Iterator[Part]:
+        left = segment.count
+        if file := self.store.open(segment.key):
+            with self.store.guard(), file:
+                while left and len(head := file.read(FRAME.size)) == FRAME.size:
+                    count, schema_size, body_size = FRAME.unpack(head)
+                    if count <= start:
+                        file.seek(schema_size + body_size, SEEK_CUR)
+                    else:
+                        schema, body = file.read(schema_size), file.read(body_size)
+                        if len(body) < body_size:
+                            break
+                        yield _part(schema, body, start)
+                    start, left = max(start - count, 0), left - count
+        if left:
+            raise self.store.missing(segment.key)
+
+    def _lines(self, segment: Segment, size: int) -> Iterator[bytes]:
         left = segment.size
         if segment.source:
             for lines in self._selected(segment, segment.source, size):

@@ -4,15 +4,20 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from itertools import compress, islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec import structs
 
 from airflow_batch.columns import Columns
 from airflow_batch.errors import BatchError, StoreError
-from airflow_batch.expressions.pushdown import FoldPushdown, ListPushdown
-from airflow_batch.lists.stored import BLOCK_BYTES, Segment, StoredList, split_lines
+from airflow_batch.expressions import Tree
+from airflow_batch.expressions.fields import fields_read
+from airflow_batch.expressions.pushdown import FoldPushdown, ListPushdown, per_block
+from airflow_batch.expressions.streams import Projected, settled
+from airflow_batch.lists.parts import Part, PartedList, lines_in
+from airflow_batch.lists.stored import BLOCK_BYTES, FRAME, Segment, StoredList, split_lines
 from airflow_batch.settings import MB
 from airflow_batch.store import PendingFile, Store
 from airflow_batch.values import (
@@ -23,6 +28,9 @@ from airflow_batch.values import (
     encode_block,
     floats_suffice,
 )
+
+if TYPE_CHECKING:
+    from airflow_batch.lists.batches import ColumnBatch
 
 INLINE_BYTES = 64 * 1024
 """A list up to this size travels as a plain value."""
@@ -47,12 +55,15 @@ NO_PUSHDOWNS = Pushdowns()
 
 
 class SegmentWriter:
-    """A pushdown that fails is dropped: the stage that it stands in for then does the work, and reports the error."""
+    """Writes one file of a list: as frames if its first items come as columns, and otherwise as JSON Lines.
+
+    A pushdown that fails is dropped: the stage that it stands in for then does the work, and reports the error.
+    """
 
     def __init__(
         self, store: Store, folder: str, pushdowns: Pushdowns = NO_PUSHDOWNS, *, durable: bool = False
     ) -> None:
-        self.count = self.size = 0
+        self.count = self.size = self._frame_bytes = 0
         self._store, self._durable = store, durable
         self._stem = f"{folder}/{os.urandom(8).hex()}"
         self._pending: PendingFile | None = None
@@ -80,6 +91,19 @@ class SegmentWriter:
                 self._push_down((FLOAT_DECODER if short_numbers else EXACT_DECODER).decode_lines(lines))
             self._write(lines, count, short_numbers)
 
+    @property
+    def takes_batches(self) -> bool:
+        """Whether `add_batch` would keep the columns. Once the file has begun as JSON Lines, they become lines too."""
+        return not self.count or self._frame_bytes > 0
+
+    def add_batch(self, batch: "ColumnBatch") -> None:
+        if not self.takes_batches:
+            self.add_lines(batch.json_lines(), len(batch), batch.short_numbers)
+        elif batch:
+            self._push_down_batch(batch)
+            schema, body = batch.serialized()
+            self._store_bytes(body, len(batch), batch.size, batch.short_numbers, schema.to_pybytes())
+
     def finish(self, source: Segment | None = None) -> Segment:
         """`source` is the segment that a pushdown's writer was fed from."""
         if self._pending:
@@ -90,6 +114,7 @@ class SegmentWriter:
             with suppress(BatchError):
                 folds[key] = pushdown.merge(partials or [pushdown.apply([])])
         segment = Segment(self._key, self.count, self.size, short_numbers=self._short_numbers)
+        segment.frame_bytes = self._frame_bytes
         segment.source = source if self._keeps_flags else None
         lists = {key: writer.finish(segment) for key, (_, writer) in self._lists.items()}
         return structs.replace(segment, folds=folds, lists=lists)
@@ -103,7 +128,7 @@ class SegmentWriter:
 
     @property
     def _key(self) -> str:
-        return f"{self._stem}.{'flags' if self._keeps_flags else 'jsonl'}"
+        return f"{self._stem}.{'flags' if self._keeps_flags else 'frames' if self._frame_bytes else 'jsonl'}"
 
     def _filters(self) -> list["_FilterWriter"]:
         return [writer for _, writer in self._lists.values() if isinstance(writer, _FilterWriter)]
@@ -113,28 +138,50 @@ class SegmentWriter:
         if filters := self._filters():
             each_line = split_lines(lines)
             for writer in filters:
-                writer.write_kept(each_line, short_numbers)
+                writer.write_kept(each_line, short_numbers, may_flag=not self._frame_bytes)
 
-    def _store_bytes(self, data: bytes, count: int, size: int, short_numbers: bool) -> None:
+    def _store_bytes(self, data: bytes, count: int, size: int, short_numbers: bool, schema: bytes = b"") -> None:
+        head = b""
+        if schema or (self._frame_bytes and count):
+            head = FRAME.pack(count, len(schema), len(data)) + schema
+            self._frame_bytes += len(head) + len(data)
         if self._pending is None:
             self._pending = self._store.create(self._key, durable=self._durable)
+        if head:
+            self._pending.write(head)
         self._pending.write(data)
         self.count += count
         self.size += size
         self._short_numbers &= short_numbers
 
     def _push_down(self, block: list[Any]) -> None:
+        self._run_pushdowns(lambda pushdown: pushdown.apply(block), lambda each, to: to.keep(block, each.apply(block)))
+
+    def _push_down_batch(self, batch: "ColumnBatch") -> None:
+        from airflow_batch.lists.conditions import kept
+
+        records = cache(batch.records)
+        self._run_pushdowns(
+            lambda pushdown: pushdown.apply(records(fields_read(pushdown.tree))),
+            lambda pushdown, writer: writer.add_batch(kept(batch, pushdown.tree)),
+        )
+
+    def _run_pushdowns(
+        self,
+        result_of: Callable[[FoldPushdown | ListPushdown], Any],
+        run_filter: Callable[[ListPushdown, "_FilterWriter"], None],
+    ) -> None:
         for key, (fold, partials) in list(self._folds.items()):
             try:
-                partials.append(fold.apply(block))
+                partials.append(result_of(fold))
             except BatchError:
                 del self._folds[key]
         for key, (pushdown, writer) in list(self._lists.items()):
             try:
                 if isinstance(writer, _FilterWriter):
-                    writer.keep(block, pushdown.apply(block))
+                    run_filter(pushdown, writer)
                 else:
-                    writer.add(pushdown.apply(block))
+                    writer.add(result_of(pushdown))
             except BatchError:
                 self._lists.pop(key)[1].discard()
 
@@ -143,6 +190,7 @@ class _FilterWriter(SegmentWriter):
     """Writes what a filter keeps of another writer's items: as flags, or as a copy if they are few.
 
     For each block, `keep` is given its items and then `write_kept` its lines, so nothing is encoded twice.
+    What it keeps of a file of frames is always copied.
     """
 
     _flags = b""
@@ -154,18 +202,18 @@ class _FilterWriter(SegmentWriter):
         if kept := list(compress(block, flags)):
             self._push_down(kept)
 
-    def write_kept(self, lines: list[bytes], short_numbers: bool) -> None:
+    def write_kept(self, lines: list[bytes], short_numbers: bool, may_flag: bool) -> None:
         kept, flags = list(compress(lines, self._flags)), self._flags
         if not self.count:
             if not kept:
                 self._skipped += len(lines)
                 return
-            self._keeps_flags = _SPARSE * len(kept) >= self._skipped + len(lines)
+            self._keeps_flags = may_flag and _SPARSE * len(kept) >= self._skipped + len(lines)
             flags = bytes(self._skipped * self._keeps_flags) + flags
         data = flags if self._keeps_flags else b"".join(kept)
         self._store_bytes(data, len(kept), sum(map(len, kept)), short_numbers)
         for writer in self._filters() if kept else ():
-            writer.write_kept(kept, short_numbers)
+            writer.write_kept(kept, short_numbers, may_flag=not self._frame_bytes)
 
 
 class ListWriter:
@@ -190,13 +238,51 @@ class ListWriter:
             self._block_length = min(max(len(block) * BLOCK_BYTES // len(lines), 1), 2 * self._block_length, 1024)
 
     def _extend_lazily(self, items: LazyList) -> None:
-        if type(items).lines is LazyList.lines:  # It has no JSON at hand.
+        source, flags = (isinstance(items, Projected) and items.as_filter) or (None, None)
+        if isinstance(source, StoredList) and source.has_batches and flags:
+            try:
+                self._extend_filtered(source, flags)
+            except BatchError:
+                settled(items)  # With whole records at hand, the message can propose the field that was meant.
+                raise
+        elif type(items).lines is LazyList.lines:  # It has no JSON at hand.
             for block in filter(None, items.blocks()):
-                lines, short_numbers = encode_block(block)
-                self.add_lines(lines, len(block), short_numbers)
-            return
-        for lines in items.lines():
-            self.add_lines(lines, lines.count(b"\n"), isinstance(items, StoredList) and items.short_numbers)
+                self._add_block(block)
+        else:
+            for part in items.parts() if isinstance(items, PartedList) else items.lines():
+                self._add_part(part, isinstance(items, StoredList) and items.short_numbers)
+
+    def _extend_filtered(self, source: StoredList, flags: Tree) -> None:
+        from airflow_batch.lists.conditions import kept
+
+        flags_of = per_block(flags)
+        for part in source.parts():
+            if isinstance(part, bytes):
+                self._add_block(list(compress(block := decode_lines(part), flags_of(block))))
+            else:
+                self._add_part(kept(part, flags).respelt())
+
+    def _add_block(self, block: list[Any]) -> None:
+        lines, short_numbers = encode_block(block)
+        self.add_lines(lines, len(block), short_numbers)
+
+    def _add_part(self, part: Part, short_numbers: bool = False) -> None:
+        if isinstance(part, bytes) or part.size <= self._room:
+            self.add_lines(lines := lines_in(part), lines.count(b"\n"), short_numbers)
+        elif part:
+            self._room = -1
+            self.add_lines(b"", 0)  # This stores what was small so far.
+            if self._writer and not self._writer.takes_batches:
+                self._end_segment()
+            self._writer = self._writer or SegmentWriter(self._store, self._folder)
+            self._writer.add_batch(part)
+            if self._writer.size >= SEGMENT_BYTES:
+                self._end_segment()
+
+    def _end_segment(self) -> None:
+        if self._writer:
+            self._segments.append(self._writer.finish())
+        self._writer = None
 
     def finish(self, columns: Columns | None = None) -> list[Any] | StoredList:
         """A list with `columns` is stored however short it is, since a plain list could not carry them."""
@@ -219,8 +305,7 @@ class ListWriter:
         self._writer = self._writer or SegmentWriter(self._store, self._folder)
         self._writer.add_lines(lines, count, short_numbers)
         if self._writer.size >= SEGMENT_BYTES:
-            self._segments.append(self._writer.finish())
-            self._writer = None
+            self._end_segment()
 
 
 def stored(items: Iterable[Any], store: Store, folder: str) -> StoredList:

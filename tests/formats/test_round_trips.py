@@ -11,11 +11,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from airflow_batch.formats.arrow_json import json_texts, python_values
+from airflow_batch.formats.arrow_json import python_values
 from airflow_batch.formats.foreign import to_json
 from airflow_batch.formats.options import WriteOptions
 from airflow_batch.formats.records import UnwritableError
 from airflow_batch.formats.registry import load_format, settled
+from airflow_batch.lists import arrays
 from airflow_batch.values import decode, exact_number, to_text
 from tests.support.files import read_table, records, stored_list, write
 from tests.support.running import run, stage
@@ -80,8 +81,9 @@ def test_a_copy_of_parquet_has_the_same_types_and_values(tmp_path_factory, rows)
     write(folder / "copy.parquet", typed_records(folder / "original.parquet"))
     assert pq.read_table(folder / "copy.parquet").equals(table)
     for column in (column.combine_chunks() for column in table.columns):
-        if (texts := json_texts(column)) is not None:
-            quick = [decode(text or "null") for text in texts.to_pylist()]
+        if (plain := arrays.plain(column)) is not None:
+            quick = [decode(text or "null") for text in arrays.json_texts(plain).to_pylist()]
+            assert repr(quick) == repr(arrays.values_of(plain))
             assert repr(quick) == repr(to_json(python_values(column)))
 
 

@@ -12,7 +12,7 @@ from airflow_batch.components.base import Joined, Placement, StageContext
 from airflow_batch.components.builtin.list_files import FileSearch
 from airflow_batch.components.source import Piece, Source
 from airflow_batch.errors import BatchError
-from airflow_batch.formats import archives
+from airflow_batch.formats import archives, text
 from airflow_batch.formats.chunk import Chunk
 from airflow_batch.formats.files import File, FileError, locate
 from airflow_batch.formats.findings import NO_TABLE, columns_in, conflict_in
@@ -22,6 +22,8 @@ from airflow_batch.formats.paths import join_pattern
 from airflow_batch.formats.registry import TABLES, load_reader, read_format_name
 from airflow_batch.values import LazyList
 
+_PARQUET_PACKING = 8
+"""About how many times as large a Parquet file would be as CSV."""
 _FORMATS_THAT_TAKE = {
     "pointer": ("json", "xml"),
     "lists": ("xml",),
@@ -144,6 +146,18 @@ class ReadFile(Source, FileSearch):
         return self._pieces(context, cuts=False)
 
     def read(self, piece: Piece, context: StageContext) -> Iterator[Chunk]:
+        return self._read_piece(piece, context, as_batches=False)
+
+    def read_batches(self, piece: Piece, context: StageContext) -> Iterator[Chunk]:
+        return self._read_piece(piece, context, as_batches=True)
+
+    def gains_from_batches(self, pieces: list[Piece]) -> bool:
+        """Each task that touches batches must import pyarrow, and each batch has a fixed cost."""
+        is_parquet = bool(pieces) and (self.format == "parquet" or self.origin_of(pieces[0]).endswith(".parquet"))
+        size = sum(piece.size for piece in pieces) * (_PARQUET_PACKING if is_parquet else 1)
+        return size >= text.PIECE_SIZE * max(1 / 2, len(pieces) / 64)
+
+    def _read_piece(self, piece: Piece, context: StageContext, as_batches: bool) -> Iterator[Chunk]:
         file = self._file_of(piece)
         file.check()
         with file.explaining():
@@ -152,9 +166,9 @@ class ReadFile(Source, FileSearch):
                     for name in piece.where["members"]:
                         member = archives.member_of(file, archive, name)
                         needs_seeking = read_format_name(member.path, self.format) == "parquet"
-                        yield from self._read(replace(member, needs_seeking=needs_seeking), {}, context)
+                        yield from self._read(replace(member, needs_seeking=needs_seeking), {}, context, as_batches)
             else:
-                yield from self._read(file, piece.where["part"], context)
+                yield from self._read(file, piece.where["part"], context, as_batches)
         file.check()
 
     def columns_of(self, findings: Mapping[str, Any]) -> Columns | None:
@@ -192,11 +206,17 @@ class ReadFile(Source, FileSearch):
         parts = reader.plan(file, options) if cuts else [(file.size, {})]
         return [(size, {"part": part}) for size, part in parts]
 
-    def _read(self, file: File, part: Part, context: StageContext) -> Iterator[Chunk]:
+    def _read(self, file: File, part: Part, context: StageContext, as_batches: bool) -> Iterator[Chunk]:
         options = self._options(folders := self._folders(file.path, context))
         name, extras = self._format_of(file.path, options), PathFields(file.path, self.path_as, folders, options)
         found = {} if name in TABLES else dict(NO_TABLE)
-        for chunk in load_reader(name).read(file, options, part):
+        reader = load_reader(name)
+        read = (
+            getattr(reader, "read_batches", reader.read)
+            if as_batches and not (folders or self.path_as)
+            else reader.read
+        )
+        for chunk in read(file, options, part):
             if chunk.count or chunk.malformed:
                 yield extras.added_to(chunk)
             found |= chunk.findings

@@ -147,11 +147,11 @@ class SourceRunner(RangedRunner[SourcePlan]):
         error = MalformedSourceError.of(failed, limit, list(islice(failures, 5)))
         return MalformedSourceError(f"Stage {self.stage.id!r} failed: {error}")
 
-    def _chunks(self, plan: SourcePlan, number: int) -> Iterator[Chunk]:
+    def _chunks(self, plan: SourcePlan, number: int, as_batches: bool) -> Iterator[Chunk]:
         source, context = self._bound
         if number in plan.kept:
             return kept_chunks(self.store, plan.kept[number])
-        return source.read((plan.pieces or [])[number], context)
+        return (source.read_batches if as_batches else source.read)((plan.pieces or [])[number], context)
 
     def _read(self, plan: SourcePlan, number: int, journal: Journal) -> None:
         bounds, failure_counts = plan.ranges[number], FailureCounts(self.store, plan, number)
@@ -163,6 +163,7 @@ class SourceRunner(RangedRunner[SourcePlan]):
         allowed, due = limit, time.monotonic() + record_loop.CHECKPOINT_SECONDS
         timeout = self.stage.spec.timeout or math.inf
         deadline = time.monotonic() + timeout
+        as_batches = self._bound[0].gains_from_batches(plan.pieces or [])
         piece_ends: dict[int, Counts] = {}
         findings: dict[int, dict[str, Any]] = {}
 
@@ -172,10 +173,14 @@ class SourceRunner(RangedRunner[SourcePlan]):
         try:
             with reporting(self.store, plan, number, progress):
                 while at < bounds.stop and out.counts.failed <= allowed:
-                    for read, chunk in enumerate(islice(self._chunks(plan, at), skipped, None), skipped + 1):
+                    chunks = islice(self._chunks(plan, at, as_batches), skipped, None)
+                    for read, chunk in enumerate(chunks, skipped + 1):
                         if time.monotonic() > deadline:
                             raise timed_out(timeout)
-                        out.output.add_lines(chunk.lines, chunk.count, chunk.short_numbers)
+                        if chunk.batch is None:
+                            out.output.add_lines(chunk.lines, chunk.count, chunk.short_numbers)
+                        else:
+                            out.output.add_batch(chunk.batch)
                         failures = chunk.failures_from(out.position, self.stage.id)
                         out.add(chunk.count + len(failures), Counts(chunk.count, len(failures)), failures)
                         if chunk.findings:
