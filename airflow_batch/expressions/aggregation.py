@@ -8,10 +8,11 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sized
 from copy import copy
+from functools import partial
 from itertools import chain, islice
 from typing import Any
 
-from airflow_batch.expressions.compiler import Compiler
+from airflow_batch.expressions.compiler import Compiler, compile_tree
 from airflow_batch.expressions.errors import ExpressionError
 from airflow_batch.expressions.folds import FOLDS, Fold
 from airflow_batch.expressions.operators import SELF_KEYED, identity
@@ -61,7 +62,7 @@ class Aggregation:
         self.scope_values: list[Tree] = []
         """What the expressions take from the scope. `rows` needs their values."""
         self._key_count = len(keys)
-        self._metrics: list[tuple[str, str, int | None]] = []
+        self.metrics: list[tuple[str, str, int | None]] = []
         """Each one's name, its function, and its column in the buffers. `count()` has none."""
         columns: dict[Hashable, Tree] = {}
         for name, metric in metrics.items():
@@ -71,18 +72,24 @@ class Aggregation:
                 # A buffer need not keep alive a large value that is only counted.
                 columns.setdefault(form := (_form(argument), function == "count"), _presence(argument, function))
                 column = list(columns).index(form)
-            self._metrics.append((name, function, column))
+            self.metrics.append((name, function, column))
         self._width = len(columns) or 1
-        self._collect = self._write_pass(list(keys.values()), list(columns.values()) or [literal(None)])
+        self._expressions = [*keys.values(), *columns.values()]
+        self._of_item = [prepared(apply(self._lift(tree), variable("item"))) for tree in self._expressions]
+        self._collect = self._write_pass(self._of_item[: len(keys)], self._of_item[len(keys) :] or [literal(None)])
         self._objects = _write_objects([*keys, *metrics])
 
-    def _write_pass(self, keys: list[Tree], columns: list[Tree]) -> Callable[..., None]:
-        def of_item(tree: Tree) -> Tree:
-            return prepared(apply(self._lift(tree), variable("item")))
+    def expressions(self, *scope_values: Any) -> Iterator[tuple[Tree, Callable[[Block], Block]]]:
+        """Each key and then each of the buffers' columns, with the function that gives its values for a block."""
+        parameters = [f"value{number}" for number in range(len(scope_values))]
+        for expression, tree in zip(self._expressions, self._of_item, strict=True):
+            function = compile_tree(tree, *parameters, "item")
+            yield expression, partial(_for_each, partial(function, *scope_values) if scope_values else function)
 
+    def _write_pass(self, keys: list[Tree], columns: list[Tree]) -> Callable[..., None]:
         compiler = Compiler()
-        key_trees = {f"key{number}": of_item(tree) for number, tree in enumerate(keys)}
-        cell_trees = {f"cell{number}": of_item(tree) for number, tree in enumerate(columns)}
+        key_trees = {f"key{number}": tree for number, tree in enumerate(keys)}
+        cell_trees = {f"cell{number}": tree for number, tree in enumerate(columns)}
         self_keyed, keyed = compiler.constant(SELF_KEYED), compiler.constant(_keyed)
 
         def body() -> list[str]:
@@ -106,10 +113,11 @@ class Aggregation:
             return variable(f"value{len(self.scope_values) - 1}")
         return tree.over([self._lift(child) for child in tree.children]) if SCOPE in tree.free else tree
 
-    def rows(self, items: Array, *scope_values: Any, room: float = math.inf) -> Iterator[Block]:
+    def rows(self, items: Array, *scope_values: Any, room: float = math.inf, most: float = math.inf) -> Iterator[Block]:
         """One object for each group, in blocks. Without keys there is always one group.
 
-        If the groups need more than `room` bytes, it raises `TooManyGroupsError` before it gives any row.
+        If the groups need more than `room` bytes, or are more than `most`, it raises `TooManyGroupsError` before it
+        gives any row.
         """
         groups: dict[Any, Block] = defaultdict(list, {} if self._key_count else {(): []})
         originals: dict[Hashable, Any] = {}
@@ -124,7 +132,8 @@ class Aggregation:
                     unswept, swept = 0, self._values_held(groups, summaries)
                 if (unweighed := unweighed + len(block)) > _RECORDS_BETWEEN_WEIGHINGS:
                     unweighed = 0
-                    if self._weight(groups, summaries, originals, swept + unswept * self._width) > room:
+                    weight = self._weight(groups, summaries, originals, swept + unswept * self._width)
+                    if weight > room or len(groups) > most:
                         raise TooManyGroupsError
         all_keys, all_buffers = iter(groups), iter(groups.values())
         while keys := list(islice(all_keys, _GROUPS_PER_BLOCK)):
@@ -146,11 +155,11 @@ class Aggregation:
     @property
     def distinct_metrics(self) -> list[str]:
         """The names of the metrics that count distinct values."""
-        return [name for name, function, _ in self._metrics if function == "count_distinct"]
+        return [name for name, function, _ in self.metrics if function == "count_distinct"]
 
     def values_of(self, metric: str, buffers: list[Block]) -> list[Block]:
         """The values that each of these buffers has for a metric, nulls included."""
-        column = next(column for name, _, column in self._metrics if name == metric)
+        column = next(column for name, _, column in self.metrics if name == metric)
         return [buffer[column :: self._width] for buffer in buffers]
 
     def merged(
@@ -162,14 +171,14 @@ class Aggregation:
         `distinct_metrics` are given, in the same order of groups. So only one group is held for long.
         """
         plain = copy(self)
-        plain._metrics = [(each[0], "count", None) if each[0] in distinct_counts else each for each in self._metrics]
+        plain.metrics = [(each[0], "count", None) if each[0] in distinct_counts else each for each in self.metrics]
         firsts: dict[Hashable, Block] = {}
         summaries: dict[Hashable, list[Any]] = {}
 
         def finished() -> tuple[list[int], Block]:
             keys, buffers, numbers = zip(*firsts.values(), strict=True)
             results = plain._totals(list(firsts), list(buffers), summaries)
-            for position, (name, _, _) in enumerate(self._metrics):
+            for position, (name, _, _) in enumerate(self.metrics):
                 if name in distinct_counts:
                     results[position] = list(islice(distinct_counts[name], len(firsts)))
             return list(numbers), self._objects(*zip(*keys, strict=True), *results)
@@ -210,7 +219,7 @@ class Aggregation:
         key, buffer = next(reversed(groups.items()))
         sample = buffer[-self._width :] or [None]
         per_key, per_value = _BYTES_PER_GROUP + len(repr(key)), _BYTES_PER_VALUE + len(repr(sample)) / len(sample)
-        per_summary = _BYTES_PER_GROUP * len(self._metrics)
+        per_summary = _BYTES_PER_GROUP * len(self.metrics)
         return (len(groups) + 2 * len(originals)) * per_key + len(summaries) * per_summary + values * per_value
 
     def _sweep(self, groups: dict[Hashable, Block], summaries: dict[Hashable, list[Any]]) -> None:
@@ -225,7 +234,7 @@ class Aggregation:
         partials: dict[tuple[str, int | None], Any] = {}
         columns: dict[int | None, Block] = {}
         result = []
-        for position, (name, function, column) in enumerate(self._metrics):
+        for position, (name, function, column) in enumerate(self.metrics):
             fold = _METRICS[function]
             if column not in columns:
                 values = buffer[column :: self._width] if self._width > 1 else buffer
@@ -237,14 +246,14 @@ class Aggregation:
         return result
 
     def _finish(self, summary: list[Any], buffer: Block) -> Iterator[Any]:
-        for (name, function, _), partial in zip(self._metrics, self._condense(summary, buffer), strict=True):
-            yield _for_metric(name, _METRICS[function].finish, partial)
+        for (name, function, _), part in zip(self.metrics, self._condense(summary, buffer), strict=True):
+            yield _for_metric(name, _METRICS[function].finish, part)
 
     def _results(self, buffers: list[Block]) -> list[Block]:
         """For each metric, its value for each of these buffers."""
         columns: dict[int, _Column] = {}
         results = []
-        for name, function, column in self._metrics:
+        for name, function, column in self.metrics:
             if column is None:
                 results.append([len(buffer) // self._width for buffer in buffers])
                 continue
@@ -278,6 +287,10 @@ class _Column:
             return sums_of(groups) if function == "sum" else averages_of(groups)
         fold = _METRICS[function]
         return [fold.finish(fold.part(group)) for group in groups]
+
+
+def _for_each(function: Callable[[Any], Any], block: Block) -> Block:
+    return list(map(function, block))
 
 
 def _may_be_times(groups: list[Block]) -> bool:

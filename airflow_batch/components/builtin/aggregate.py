@@ -1,18 +1,23 @@
 """The `aggregate` component."""
 
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Annotated, Any, ClassVar
 
 from airflow_batch.components.base import Component, Compute, Expression, Items, Operation, Placement, StageContext
-from airflow_batch.components.whole_lists import list_of
+from airflow_batch.components.whole_lists import by_typed_keys, list_of
 from airflow_batch.expressions import MissingPathError, check_columns, references, require_key
 from airflow_batch.expressions.aggregation import Aggregation, TooManyGroupsError, parse_metric
 from airflow_batch.expressions.mistakes import is_bare_item
 from airflow_batch.expressions.tree import ROOT, Tree, as_array, invoke, unquote
+from airflow_batch.lists.stored import StoredList
 from airflow_batch.services.spilling import grouping
-from airflow_batch.services.spilling.items import columns_of
+from airflow_batch.services.spilling.items import ItemKey, Narrowed, columns_of, is_large
 from airflow_batch.services.spilling.scratch import spill_memory
+
+_FEW_GROUPS = 30_000
+"""Up to so many groups of JSON Lines, Python is as fast as DuckDB."""
 
 
 class Aggregate(Component):
@@ -70,14 +75,26 @@ class Aggregate(Component):
         paths = (path for tree in with_bare_item for path in references(tree, ROOT))
         within_item = next((path for path in paths if len(path) > 1 and path[0] == "item"), None)
 
-        def in_memory(items: Any, *scope_values: Any) -> Any:
-            blocks = aggregation.rows(items, *scope_values, room=spill_memory())
+        def in_memory(items: Any, *scope_values: Any, most: float = math.inf) -> Any:
+            blocks = aggregation.rows(items, *scope_values, room=spill_memory(), most=most)
             if not keys:
                 return next(blocks)[0]
             output = context.new_list()
             for block in blocks:
                 output.extend(block)
             return output.finish()
+
+        def in_columns(items: Any, operands: list[ItemKey]) -> Any:
+            from airflow_batch.services.spilling import typed
+
+            functions = [
+                (function, None if column is None else operands[len(keys) + column])
+                for _, function, column in aggregation.metrics
+            ]
+            rows = by_typed_keys(
+                typed.aggregate(items, [*keys, *metrics], operands[: len(keys)], functions), context, None
+            )
+            return rows if keys or rows is None else next(iter(rows))
 
         def aggregate(items: Any, *scope_values: Any) -> Any:
             if within_item:
@@ -86,6 +103,14 @@ class Aggregate(Component):
                 check_columns(tree, columns_of(items))
             for name, key in keys.items():
                 require_key(items, key, f"group_by.{name}")
+            if isinstance(items, StoredList) and is_large(items):
+                if not items.has_batches:
+                    with suppress(TooManyGroupsError):
+                        return in_memory(items, *scope_values, most=_FEW_GROUPS)
+                operands = [ItemKey.of("", *each) for each in aggregation.expressions(*scope_values)]
+                if (rows := in_columns(items, operands)) is not None:
+                    return rows
+                items = Narrowed(items, operands)
             with suppress(TooManyGroupsError):
                 return in_memory(items, *scope_values)
             rows = list_of(grouping.aggregate(aggregation, items, *scope_values), context)

@@ -5,9 +5,9 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator
 
 from airflow_batch.components.base import Component, Compute, Expression, Items, Operation, StageContext
-from airflow_batch.components.whole_lists import list_of
+from airflow_batch.components.whole_lists import by_typed_keys, list_of
 from airflow_batch.expressions.tree import ROOT, as_array, invoke, local, unquote
-from airflow_batch.services.spilling.items import ItemKey, columns_of, item_key
+from airflow_batch.services.spilling.items import ItemKey, columns_of, is_large, item_key
 from airflow_batch.services.spilling.sorting import distinct
 
 
@@ -60,7 +60,12 @@ class Distinct(Component):
             keys.append(item_key(f"keep.{keep}", unquote(rank)))
 
         def run(items: Any, key: ItemKey, rank: ItemKey | None = None) -> Any:
-            lines = distinct(items, key, rank, descending=keep in ("last", "max"))
-            return list_of(lines, context, columns_of(items), items)
+            arguments, columns = (items, key, rank, keep in ("last", "max")), columns_of(items)
+            if is_large(items):
+                from airflow_batch.services.spilling import typed
+
+                if (output := by_typed_keys(typed.distinct(*arguments), context, columns, items)) is not None:
+                    return output
+            return list_of(distinct(*arguments), context, columns, items)
 
         return Compute(invoke(run, as_array(context.trees["items"], "items"), *keys))

@@ -16,9 +16,9 @@ from airflow_batch.components.base import (
     StageContext,
     Verbatim,
 )
-from airflow_batch.components.whole_lists import list_of
+from airflow_batch.components.whole_lists import by_typed_keys, list_of
 from airflow_batch.expressions.tree import as_array, invoke
-from airflow_batch.services.spilling.items import ItemKey, columns_of, item_key
+from airflow_batch.services.spilling.items import ItemKey, columns_of, is_large, item_key
 from airflow_batch.services.spilling.joining import How, Joiner
 
 
@@ -92,6 +92,13 @@ class Join(Component):
         def run(left: Any, right: Any, left_key: ItemKey, right_key: ItemKey) -> Any:
             if (columns := columns_of(left)) is not None and joiner.how != "anti":
                 columns = {**columns, joiner.name: Column()}  # A sink works out the matches' type from their values.
-            return list_of(joiner.lines(left, left_key, right, right_key), context, columns, left, right)
+            sides = left, left_key, right, right_key
+            # JSON Lines are best joined to a short list in memory.
+            if left and right and (is_large(left, as_columns=True) or is_large(right)):
+                from airflow_batch.services.spilling import typed
+
+                if (output := by_typed_keys(typed.join(joiner, *sides), context, columns, left, right)) is not None:
+                    return output
+            return list_of(joiner.lines(*sides), context, columns, left, right)
 
         return Compute(invoke(run, as_array(trees["left"], "left"), as_array(trees["right"], "right"), *keys))

@@ -5,9 +5,9 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, Field
 
 from airflow_batch.components.base import Component, Compute, Expression, Items, Operation, StageContext
-from airflow_batch.components.whole_lists import list_of
+from airflow_batch.components.whole_lists import by_typed_keys, list_of
 from airflow_batch.expressions.tree import as_array, invoke, unquote
-from airflow_batch.services.spilling.items import ItemKey, columns_of, item_key
+from airflow_batch.services.spilling.items import ItemKey, columns_of, is_large, item_key
 from airflow_batch.services.spilling.sorting import sort
 
 
@@ -57,6 +57,12 @@ class Sort(Component):
         ]
 
         def run(items: Any, *by: ItemKey) -> Any:
-            return list_of(sort(items, list(zip(by, descending, strict=True))), context, columns_of(items), items)
+            terms, columns = list(zip(by, descending, strict=True)), columns_of(items)
+            if is_large(items):
+                from airflow_batch.services.spilling import typed
+
+                if (output := by_typed_keys(typed.sort(items, terms), context, columns, items)) is not None:
+                    return output
+            return list_of(sort(items, terms), context, columns, items)
 
         return Compute(invoke(run, as_array(context.trees["items"], "items"), *keys))

@@ -98,7 +98,7 @@ class Joiner:
             look_up = _in_memory if weight_of(matches.size, matches.count) <= spill_memory() // 2 else _in_database
             with closing(look_up(ours, matches)) as chunks:
                 for lines, found in chunks:
-                    yield self._joined(lines, found, left_key)
+                    yield self.joined(lines, found, left_key)
         _check_comparable(ours, theirs)
 
     def _right_batches(self, side: _Side) -> Iterator[Batch]:
@@ -129,7 +129,8 @@ class Joiner:
             yield tagged(done_keys, done)
         yield tagged([last_key], [last_items.json()])
 
-    def _joined(self, lines: list[bytes], found: list[bytes], key: ItemKey) -> bytes:
+    def joined(self, lines: list[bytes], found: list[bytes], key: ItemKey) -> bytes:
+        """The output for these lines of the left side, given the JSON of each one's match, which may be empty."""
         if self.how == "anti":
             return b"\n".join([*compress(lines, map(not_, found)), b""])
         if (marker := _TOO_LARGE if self.many else _SEVERAL) in found:

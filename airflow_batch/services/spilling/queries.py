@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any, Literal
@@ -112,67 +113,80 @@ def query_lines(sql: str, tables: Mapping[str, Table]) -> Generator[bytes, None,
 
 
 def _pieces(sql: str, tables: Mapping[str, Table], memory: int) -> Iterator[bytes]:
-    streams = {name: _ArrowStream(table) for name, table in tables.items()}
+    streams = {name: _stream_of(table) for name, table in tables.items()}
+    with closing(query_batches(sql, streams, memory, _ROWS_PER_FETCH)) as batches:
+        for rows in batches:
+            _, offsets, data = (pieces := rows.column(0)).buffers()
+            bounds = memoryview(offsets).cast("i")
+            start, stop = bounds[pieces.offset], bounds[pieces.offset + len(pieces)]
+            for begin in range(start, stop, CHUNK_BYTES):
+                yield data[begin : min(begin + CHUNK_BYTES, stop)].to_pybytes()
+
+
+def query_batches(sql: str, streams: Mapping[str, "ArrowStream"], memory: int, rows: int) -> Generator[Any, None, None]:
+    """A query's result, as Arrow record batches of so many rows."""
     with database(memory) as db:
         # DuckDB cannot know the length of a stream, so its guesses would only undo the query's own order.
         db.connection.execute("SET disabled_optimizers = 'join_order,build_side_probe_side'")
         for name, stream in streams.items():
             db.connection.register(name, stream)
         try:
-            with db.connection.sql(sql).to_arrow_reader(_ROWS_PER_FETCH) as reader:
-                for rows in reader:
-                    _, offsets, data = (pieces := rows.column(0)).buffers()
-                    bounds = memoryview(offsets).cast("i")
-                    start, stop = bounds[pieces.offset], bounds[pieces.offset + len(pieces)]
-                    for begin in range(start, stop, CHUNK_BYTES):
-                        yield data[begin : min(begin + CHUNK_BYTES, stop)].to_pybytes()
+            with db.connection.sql(sql).to_arrow_reader(rows) as reader:
+                yield from reader
         except Exception:
             if error := next((stream.error for stream in streams.values() if stream.error), None):
                 raise error from error.__cause__
             raise
 
 
-class _ArrowStream:
+@dataclass
+class ArrowStream:
     """A table as DuckDB pulls it, a batch at a time and from any of its threads.
 
     Handed a `RecordBatchReader` itself, DuckDB would scan it through `pyarrow.dataset`, which reads far ahead.
     """
 
-    def __init__(self, table: Table) -> None:
-        import pyarrow as pa
-
-        self.error: BaseException | None = None
-        """What making a batch raised. Of that, DuckDB passes on only the text."""
-        self._table = table
-        keys = [(f"key{number}", pa.type_for_alias(key.type)) for number, key in enumerate(table.keys)]
-        self._schema = pa.schema([*keys, ("position", pa.int64()), ("piece", pa.binary())])
+    schema: Any
+    batches: Callable[[], Iterator[Any]]
+    error: BaseException | None = None
+    """What making a batch raised. Of that, DuckDB passes on only the text."""
 
     def __arrow_c_stream__(self, requested_schema: object = None) -> object:
         import pyarrow as pa
 
-        return pa.RecordBatchReader.from_batches(self._schema, self._rows()).__arrow_c_stream__(requested_schema)
+        return pa.RecordBatchReader.from_batches(self.schema, self._watched()).__arrow_c_stream__(requested_schema)
 
-    def _rows(self) -> Iterator[Any]:
-        import pyarrow as pa
-
-        position = 0
+    def _watched(self) -> Iterator[Any]:
         try:
-            for batch in self._table.batches():
-                pieces, owners = _cut(batch.lines) if batch.lines else (pa.nulls(len(batch.keys[0] or ())), None)
-                keys = [
-                    pa.nulls(len(pieces), field.type) if values is None else pa.array(values, field.type)
-                    for values, field in zip(batch.keys, self._schema, strict=False)
-                ]
-                if owners is not None:
-                    keys = [key.take(owners) for key in keys]
-                positions = pa.arange(position, position := position + len(pieces))
-                if len(pieces):
-                    yield pa.record_batch([*keys, positions, pieces.cast(pa.binary())], self._schema)
+            yield from self.batches()
         except GeneratorExit:
             raise
         except BaseException as error:
             self.error = error
             raise
+
+
+def _stream_of(table: Table) -> ArrowStream:
+    import pyarrow as pa
+
+    fields = [(f"key{number}", pa.type_for_alias(key.type)) for number, key in enumerate(table.keys)]
+    schema = pa.schema([*fields, ("position", pa.int64()), ("piece", pa.binary())])
+
+    def rows() -> Iterator[Any]:
+        position = 0
+        for batch in table.batches():
+            pieces, owners = _cut(batch.lines) if batch.lines else (pa.nulls(len(batch.keys[0] or ())), None)
+            keys = [
+                pa.nulls(len(pieces), field.type) if values is None else pa.array(values, field.type)
+                for values, field in zip(batch.keys, schema, strict=False)
+            ]
+            if owners is not None:
+                keys = [key.take(owners) for key in keys]
+            positions = pa.arange(position, position := position + len(pieces))
+            if len(pieces):
+                yield pa.record_batch([*keys, positions, pieces.cast(pa.binary())], schema)
+
+    return ArrowStream(schema, rows)
 
 
 def _cut(lines: bytes) -> tuple[Any, Any]:
