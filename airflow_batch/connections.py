@@ -38,7 +38,7 @@ class ConnectionSetupError(BatchError):
 
 def connection(conn_id: str) -> "Connection":
     """The connection, from wherever this process may look: the environment, a secrets backend, or Airflow."""
-    _import_airflow()
+    import_airflow()
     from airflow.sdk import Connection
     from airflow.sdk.exceptions import AirflowNotFoundException
 
@@ -62,7 +62,7 @@ def variable(name: str) -> str | None:
         airflow_option(*option) for option in (("secrets", "backend"), ("workers", "secrets_backend"))
     ):
         return os.environ.get(f"AIRFLOW_VAR_{name.upper()}")  # Airflow would look nowhere else, and is slow to import.
-    _import_airflow()
+    import_airflow()
     from airflow.sdk import Variable
 
     text: str | None = Variable.get(name, default=None)
@@ -71,7 +71,7 @@ def variable(name: str) -> str | None:
 
 def is_sensitive(name: str) -> bool:
     """Whether Airflow takes a variable of this name for a secret, as it does `api_key`."""
-    _import_airflow()
+    import_airflow()
     from airflow.sdk._shared.secrets_masker import DEFAULT_SENSITIVE_FIELDS, SecretsMasker
     from airflow.sdk.configuration import conf
 
@@ -152,7 +152,7 @@ def _name_of(url: str, conn_id: str | None) -> tuple[int, str, str | None]:
 
 
 def _open_filesystem(scheme: str, conn_id: str | None, found: "Connection | None") -> "AbstractFileSystem":
-    _import_airflow()
+    import_airflow()
     from airflow.sdk.io import get_fs, has_fs
 
     if not has_fs(scheme):
@@ -215,7 +215,7 @@ def _root_of(scheme: str, host: str) -> str:
     return ObjectStoragePath(f"{scheme}://{host}/").path.rstrip("/")
 
 
-def _import_airflow() -> None:
+def import_airflow() -> None:
     """Outside Airflow's own processes, imports it as a library.
 
     A plain import would point all logging at standard output, which carries the result, and create AIRFLOW_HOME.

@@ -17,6 +17,7 @@ def validate(
 ) -> None:
     """Check pipelines without running them, and list every problem."""
     from airflow_batch.pipeline import InvalidPipelineError, find_pipelines, load_pipeline
+    from airflow_batch.pipeline.imports import check_imports
 
     files: dict[Path, Path] = {}
     complaints = []
@@ -27,7 +28,8 @@ def validate(
     names: dict[str, Path] = {}
     for file in files.values():
         try:
-            name = load_pipeline(file).name
+            check_imports(pipeline := load_pipeline(file))
+            name = pipeline.name
         except InvalidPipelineError as error:
             name = error.name
             complaints += map(str, error.problems)

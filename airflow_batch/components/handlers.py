@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 
 import msgspec
 
+from airflow_batch.connections import import_airflow
 from airflow_batch.errors import BatchError, did_you_mean
 from airflow_batch.values import FLOAT_DECODER, Encoder, LazyList, Number, exact_number
 
@@ -39,6 +40,8 @@ def import_named(target: Any, folder: Path) -> Any:
     if not isinstance(target, str):
         return target
     module_name, _, name = target.partition(":")
+    if module_name.startswith("airflow."):
+        import_airflow()
     try:
         with not_exiting():
             module = _import_beside(module_name, str(folder))

@@ -44,7 +44,11 @@ def failure_of(stage_id: str, error: Exception) -> dict[str, str]:
 
 
 def _log_of(error: BaseException) -> str:
-    return masked(getattr(error, "held_log", "")).encode(errors="backslashreplace").decode()
+    """A timeout is raised while the call's own cancellation is handled, which has the lines."""
+    link: BaseException | None = error
+    while link is not None and not hasattr(link, "held_log"):
+        link = link.__context__
+    return masked(getattr(link, "held_log", "")).encode(errors="backslashreplace").decode()
 
 
 def shown(item: object) -> str:

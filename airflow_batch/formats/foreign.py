@@ -1,15 +1,19 @@
-"""JSON values from what databases, Parquet files and spreadsheets hold."""
+"""JSON values from what databases, Parquet files and spreadsheets hold, and from what Python code returns."""
 
 from base64 import b64encode
 from collections.abc import Callable, Mapping
+from dataclasses import fields, is_dataclass
 from datetime import date, time, timedelta
+from enum import Enum
 from functools import cache
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
 from typing import Any
 from uuid import UUID
 
+from pydantic import BaseModel
+
 from airflow_batch.errors import LimitError
-from airflow_batch.values import MAX_NESTING, TOO_DEEP, copy_json, to_text
+from airflow_batch.values import MAX_NESTING, TOO_DEEP, NotJSONError, copy_json, to_text
 
 
 def to_json(value: Any, depth: int = MAX_NESTING) -> Any:
@@ -24,6 +28,34 @@ def to_json(value: Any, depth: int = MAX_NESTING) -> Any:
     if isinstance(value, Mapping):
         return {to_text(to_json(key)): to_json(member, depth - 1) for key, member in value.items()}
     return [to_json(member, depth - 1) for member in value]
+
+
+def returned_json(value: Any) -> Any:
+    """A private copy of what a handler has returned, which may hold dates, UUIDs, dataclasses and pydantic models.
+
+    Unlike `to_json`, it refuses a set, bytes or a key that is no string, for which the handler should choose a form.
+    """
+    try:
+        return copy_json(value)
+    except NotJSONError:
+        return copy_json(unpacked(value))
+
+
+def unpacked(value: Any, depth: int = MAX_NESTING) -> Any:
+    """`value` with its dataclasses and models as objects, and its dates, durations and UUIDs as text."""
+    if depth == 0:
+        raise LimitError(f"The value {TOO_DEEP}.")
+    if isinstance(value, Enum):
+        value = value.value
+    elif isinstance(value, BaseModel):
+        value = value.model_dump()
+    elif is_dataclass(value) and not isinstance(value, type):
+        value = {field.name: getattr(value, field.name) for field in fields(value)}
+    if isinstance(value, dict):
+        return {key: unpacked(member, depth - 1) for key, member in value.items()}
+    if isinstance(value, list | tuple):
+        return [unpacked(member, depth - 1) for member in value]
+    return to_json(value) if isinstance(value, date | time | timedelta | UUID) else value
 
 
 def interval(months: int, days: int, nanoseconds: int) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from airflow.sdk import DAG, TaskGroup
+from airflow.sdk import DAG, BaseOperator, TaskGroup
 
 from airflow_batch import DAG_TAG
 from airflow_batch.engine.stages.foreach import ForEachRunner
@@ -13,6 +13,7 @@ from airflow_batch.operators.ranges import RangeGroup, RangeOperator
 from airflow_batch.operators.run import StartOperator
 from airflow_batch.operators.xcoms import exactly
 from airflow_batch.pipeline import build_pipeline
+from airflow_batch.pipeline.imports import check_imports
 from airflow_batch.pipeline.shorthand import LOOP_OPTIONS, loop_document
 
 START_TASK_ID = "batch_start"
@@ -28,6 +29,7 @@ class ForEachOperator(RangeOperator):
         *,
         items: Any,
         handler: Any = None,
+        operator: type[BaseOperator] | str | None = None,
         loop_stages: Sequence[Mapping[str, Any]] | None = None,
         **options: Any,
     ) -> RangeGroup:
@@ -36,9 +38,10 @@ class ForEachOperator(RangeOperator):
         :param task_id: The id of the group's last task, whose XCom is the output.
         :param items: A list of any length, or an XCom that is one or refers to one.
         :param handler: A function, or a class with `process`, to call with each item.
-        :param loop_stages: Instead of a handler: stages as in a pipeline file, in order. `input` is the DAG's params.
-        :param options: A foreach's settings; `retry`, `timeout`, `rate_limit`, `bulk`, `args` and `init` for the
-            handler; and any operator arguments, which go to the mapped tasks.
+        :param operator: Instead of a handler: an operator's class, to build with `args` and run for each item.
+        :param loop_stages: Instead of either: stages as in a pipeline file, in order. `input` is the DAG's params.
+        :param options: A foreach's settings; the keys of the handler's or operator's stage, such as `args`, `retry`,
+            `rate_limit`, `expect` and `budget`; and any arguments of a task, which go to the mapped tasks.
         """
         given = {"dag": options.pop("dag", None), "parent_group": options.pop("task_group", None)}
         place = {name: value for name, value in given.items() if value is not None}
@@ -49,8 +52,10 @@ class ForEachOperator(RangeOperator):
         dag, stage_id = group.dag, group.collect_task_id.replace(".", "__")
 
         settings = {key: options.pop(key) for key in LOOP_OPTIONS if key in options}
-        document = loop_document(stage_id, getattr(handler, "function", handler), loop_stages, settings)
+        document = loop_document(stage_id, getattr(handler, "function", handler), loop_stages, settings, operator)
         definition = Definition(build_pipeline(document, Path(dag.fileloc)), is_file=False)
+        if isinstance(operator, type):  # It is imported already, so a mistake in its arguments can show at once.
+            check_imports(definition.pipeline)
         defaults = {key: value for key, value in RETRY_DEFAULTS.items() if key not in dag.default_args}
         group.add_tasks(cls, definition, stage_id, options, defaults=defaults, items=exactly(items))
         _start_of(dag, dag.task_group, defaults) >> group.split

@@ -1,8 +1,13 @@
 import copy
 import sys
-from datetime import date
+from dataclasses import dataclass
+from datetime import UTC, date, datetime, time, timedelta
+from decimal import Decimal
+from enum import Enum
+from uuid import UUID
 
 import pytest
+from pydantic import BaseModel
 
 from airflow_batch.errors import BatchError
 from tests.support.running import loop, python, report, run, stage
@@ -83,7 +88,7 @@ def test_a_generator_streams_into_a_list(count, is_async, tmp_path):
     ("value", "words"),
     [
         ({"a": [float("nan")]}, "NaN (at a[0])"),
-        (date.min, "type date"),
+        ({"day": date.min, "tags": {"a"}}, "type set (at tags)"),
         ({1: 2}, "the key 1"),
         (iter([float("inf")]), "inf"),
     ],
@@ -152,3 +157,42 @@ def test_a_mistake_in_the_code_is_placed(target, code, words, tmp_path):
     with pytest.raises(BatchError, match=words) as caught:
         run({"stages": [stage("call", "python", {"callable": target})]}, tmp_path, files=files)
     assert "airflow_batch" not in str(caught.value)
+
+
+def test_dates_uuids_dataclasses_and_models_become_json(tmp_path):
+    class Size(Enum):
+        LARGE = "L"
+
+    class Line(BaseModel):
+        price: Decimal
+        at: datetime
+
+    @dataclass
+    class Order:
+        id: UUID
+        size: Size
+        lines: list[Line]
+        times: tuple
+
+    def orders():
+        line = Line(price="1.50", at=datetime(2026, 1, 31, 8, tzinfo=UTC))
+        yield Order(UUID(int=1), Size.LARGE, [line], (date(2026, 1, 31), time(8, 30), timedelta(hours=1)))
+
+    assert run({"stages": [python("call", orders)]}, tmp_path) == [
+        {
+            "id": "00000000-0000-0000-0000-000000000001",
+            "size": "L",
+            "lines": [{"price": 1.5, "at": "2026-01-31T08:00:00+00:00"}],
+            "times": ["2026-01-31", "08:30:00", "PT1H"],
+        }
+    ]
+
+
+def test_a_method_may_have_a_hooks_name_and_a_misspelt_one_is_refused(tmp_path):
+    class Names:
+        def clean(self, name):
+            return name.strip()
+
+    assert run({"stages": loop(python("call", Names, {"method": "clean"}), items=[" a "])}, tmp_path) == ["a"]
+    with pytest.raises(BatchError, match=r"has no method 'claen'\. Did you mean 'clean'"):
+        run({"stages": loop(python("call", Names, {"method": "claen"}), items=[" a "])}, tmp_path)

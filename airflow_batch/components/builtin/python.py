@@ -1,5 +1,6 @@
 import inspect
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Annotated, Any, ClassVar
@@ -16,16 +17,17 @@ from airflow_batch.components.handlers import (
     not_exiting,
     restored,
 )
+from airflow_batch.errors import did_you_mean
 from airflow_batch.expressions import Tree, literal, references
-from airflow_batch.values import copy_json
+from airflow_batch.formats.foreign import returned_json
 
 
 class Python(Component):
-    """Calls a Python function, or the `process` method of a class, sync or async.
+    """Calls a Python function, or a method of a class or of an Airflow hook, sync or async.
 
-    The output is the return value, which must be JSON; a generator's values stream into a list. The function gets its
-    own copy of each argument. A class is built once per task, and may have lifecycle hooks. In a parallel loop, calls
-    overlap, on threads if they are sync.
+    The output is the return value, as JSON; a generator's values stream into a list. The function gets its own copy of
+    each argument. A class is built once per task, and may have lifecycle hooks; an Airflow hook is built once per
+    thread. In a parallel loop, calls overlap, on threads if they are sync.
     """
 
     callable: Annotated[Any, Verbatim(), WithJsonSchema({"type": "string", "pattern": NAME.pattern})]
@@ -36,6 +38,8 @@ class Python(Component):
     """The positional argument. Outside a loop, a function that needs none is called without the default."""
     init: dict[str, Any] = Field(default_factory=dict)
     """Keyword arguments for a class."""
+    method: Annotated[str, Verbatim()] = "process"
+    """The method of the class to call."""
 
     has_effects: ClassVar[bool] = True
     keeps_to_json: ClassVar[bool] = True
@@ -50,8 +54,8 @@ class Python(Component):
 
     @classmethod
     def problems(cls, config: Mapping[str, Any], placement: Placement) -> Iterator[tuple[str, str]]:
-        target = config.get("callable", "any:thing")
-        if not (NAME.fullmatch(target) if isinstance(target, str) else callable(target) or hasattr(target, "process")):
+        target, method = config.get("callable", "any:thing"), cls.written(config, "method")
+        if not (NAME.fullmatch(target) if isinstance(target, str) else callable(target) or hasattr(target, method)):
             yield "callable", 'This must be "module:name", such as "handlers:clean" for `clean` in handlers.py.'
         elif isinstance(target, str) and ".py:" in target and target.count(".") == 1:
             yield "callable", f'A module is named without .py: write "{target.replace(".py:", ":")}".'
@@ -61,17 +65,20 @@ class Python(Component):
     @classmethod
     def has_hooks(cls, config: Mapping[str, Any], folder: Path) -> bool:
         target = import_named(config["callable"], folder)
-        return any(hasattr(target, name) for name in HOOKS)
+        return bool(_lifecycle_of(target, cls.written(config, "method")))
 
     @classmethod
     def bind(cls, context: StageContext) -> Call:
         target = import_named(context.config["callable"], context.folder)
-        handler = _built(target, context, PrivateCopies.of if cls.keeps_to_json else dict)
-        function = getattr(handler, "process", handler)
-        if not callable(function):
-            raise HandlerError(
-                f"{context.config['callable']} is neither a function nor a class with a `process` method."
-            )
+        method = cls.written(context.config, "method")
+        build = partial(_built, target, context, PrivateCopies.of if cls.keeps_to_json else dict)
+        function = _function_of(handler := build(), method, context)
+        if "method" in context.config and _is_airflow_hook(target):
+            from airflow_batch.services.operators.hooks import hook_method
+            from airflow_batch.services.operators.logs import StageLog
+
+            logs = StageLog(context.stage_id, in_loop=context.placement.in_loop)
+            function = hook_method(handler, build, method, context.config.get("args"), logs)
 
         if context.config.get("args") is not None:
             argument, by_keyword = context.trees["args"], True
@@ -80,7 +87,11 @@ class Python(Component):
         else:
             argument, by_keyword = literal({}), True
         if cls.keeps_to_json:
-            return Call(_guarded(function, by_keyword, context), argument, _guarded_hooks(handler))
+            return Call(
+                _guarded(function, by_keyword, context),
+                argument,
+                _guarded_hooks(handler, _lifecycle_of(handler, method)),
+            )
         if by_keyword:
             raise HandlerError("`args` is not for BatchProcessor. Use functools.partial.")
         return Call(function, argument, handler)
@@ -101,6 +112,27 @@ def _built(target: Any, context: StageContext, copy: Callable[[Any], Any]) -> An
         return target
     with not_exiting():
         return target(**copy(context.constants.get("init", {})))
+
+
+def _function_of(handler: Any, method: str, context: StageContext) -> Callable[..., Any]:
+    named = context.config["callable"]
+    if "method" in context.config and not callable(getattr(handler, method, None)):
+        known = [name for name, _ in inspect.getmembers_static(handler, callable) if not name.startswith("_")]
+        raise HandlerError(f"{named} has no method {method!r}. {did_you_mean(method, known)}".rstrip())
+    if not callable(function := getattr(handler, method, handler)):
+        raise HandlerError(f"{named} is neither a function nor a class with a `process` method. Name its `method`.")
+    return function  # type: ignore[no-any-return]
+
+
+def _is_airflow_hook(target: Any) -> bool:
+    """Whether it is a hook or a hook's class. Airflow is not imported to find that out."""
+    kind = target if inspect.isclass(target) else type(target)
+    return any(base.__name__ == "BaseHook" and base.__module__.startswith("airflow.") for base in kind.__mro__)
+
+
+def _lifecycle_of(handler: Any, method: str) -> list[str]:
+    """The lifecycle hooks that it has. The `method` may have the name of one, and is then not called as that."""
+    return [name for name in HOOKS if name != method and hasattr(handler, name)]
 
 
 def _reads_the_record(data: Tree) -> bool:
@@ -133,7 +165,7 @@ def _guarded(function: Callable[..., Any], by_keyword: bool, context: StageConte
 
     def checked(result: Any, rounded: Rounded) -> Any:
         if type(result) is dict or not isinstance(result, Iterator):
-            return restored(copy_json(result), rounded) if rounded else copy_json(result)
+            return restored(returned_json(result), rounded) if rounded else returned_json(result)
         writer = context.new_list()
         writer.extend(_items(result, rounded))
         return writer.finish()
@@ -152,11 +184,11 @@ def _guarded(function: Callable[..., Any], by_keyword: bool, context: StageConte
 
 
 def _items(results: Iterable[Any], rounded: Rounded) -> Iterator[Any]:
-    copies = map(copy_json, results)
+    copies = map(returned_json, results)
     return (restored(item, rounded) for item in copies) if rounded else copies
 
 
-def _guarded_hooks(handler: object) -> SimpleNamespace:
+def _guarded_hooks(handler: object, names: list[str]) -> SimpleNamespace:
     def with_copies(hook: Callable[..., Any]) -> Callable[..., Any]:
         def call(*values: Any) -> Any:
             with not_exiting():
@@ -168,4 +200,4 @@ def _guarded_hooks(handler: object) -> SimpleNamespace:
 
         return call_async if inspect.iscoroutinefunction(hook) else call
 
-    return SimpleNamespace(**{name: with_copies(getattr(handler, name)) for name in HOOKS if hasattr(handler, name)})
+    return SimpleNamespace(**{name: with_copies(getattr(handler, name)) for name in names})

@@ -4,17 +4,16 @@ The record loop, retries and hooks are each written once, as coroutines. On thre
 every wait in them blocks, so a single `send` runs them to their end.
 """
 
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Coroutine
-from concurrent.futures import FIRST_EXCEPTION, Future, wait
-from contextlib import suppress
+from concurrent.futures import FIRST_EXCEPTION, wait
 from functools import partial
 from inspect import iscoroutinefunction
 from queue import SimpleQueue
 from typing import Any, Protocol, TypeVar
 
 from airflow_batch.retries import blocking_sleep, run_blocking
+from airflow_batch.services.threads import DaemonThreads
 
 _T = TypeVar("_T")
 
@@ -37,7 +36,7 @@ class Semaphore(Protocol):
 
 class Executor(ABC):
     def __init__(self) -> None:
-        self._threads = _Threads()
+        self._threads = DaemonThreads()
 
     @abstractmethod
     def drive(self, coroutine: Coroutine[Any, Any, _T]) -> _T:
@@ -105,46 +104,3 @@ class _BlockingSemaphore:
 
     def release(self) -> None:
         self._permits.put(None)
-
-
-_Job = tuple[Callable[[], Any], Future[Any]]
-
-
-class _Threads:
-    """A pool that differs from the standard one in two ways that handlers need.
-
-    A call that hangs does not keep the process alive, and calls made one after another share one thread.
-    """
-
-    def __init__(self) -> None:
-        self._idle: list[SimpleQueue[_Job | None]] = []
-        self._closed = False
-
-    def submit(self, function: Callable[[], _T]) -> Future[_T]:
-        try:
-            jobs = self._idle.pop()
-        except IndexError:
-            jobs = SimpleQueue()
-            threading.Thread(target=self._serve, args=(jobs,), daemon=True).start()
-        future: Future[_T] = Future()
-        future.set_running_or_notify_cancel()
-        jobs.put((function, future))
-        return future
-
-    def close(self) -> None:
-        self._closed = True
-        with suppress(IndexError):
-            while True:
-                self._idle.pop().put(None)
-
-    def _serve(self, jobs: "SimpleQueue[_Job | None]") -> None:
-        while job := jobs.get():
-            function, future = job
-            try:
-                report = partial(future.set_result, function())
-            except BaseException as error:
-                report = partial(future.set_exception, error)
-            self._idle.append(jobs)
-            report()
-            if self._closed:  # A call that timed out has ended after the pool was closed.
-                self.close()
