@@ -41,8 +41,8 @@ from airflow.providers.standard.operators.bash import BashOperator
 from airflow.sdk import DAG
 from airflow_batch import ForEachOperator
 
-with DAG("over-operator"):
-    args = {"bash_command": 'echo "$N"', "env": {"N": "{{ context.item }}"}, "output_processor": int}
+with DAG("over-operator", default_args={"output_processor": int}):
+    args = {"bash_command": 'echo "$N"', "env": {"N": "{{ context.item }}"}}
     ForEachOperator.over("echo", items=list(range(300)), operator=BashOperator, args=args, items_per_task=300)
 """
 CHILD = """

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from airflow.sdk import BaseOperator
+from airflow.sdk import DAG, BaseOperator, XComArg
 
 from airflow_batch.errors import did_you_mean
 from airflow_batch.expressions import has_template, parse_template, references
@@ -92,6 +92,8 @@ def _argument_problems(kind: type[BaseOperator], args: Mapping[str, Any]) -> Ite
             yield f"args.{name}", template_in_code(parameters)
         elif name in code and isinstance(written, str) and written.endswith((".sql", ".hql")) and " " not in written:
             yield f"args.{name}", "Airflow would load this file as a Jinja template. Write the statement here instead."
+        elif any(XComArg.iter_xcom_references(written)):
+            yield f"args.{name}", "Only `items` can come from another task. Put this value in each item."
         elif name in _OF_A_TASK and name not in parameters:
             instead = _INSTEAD.get(name, "the `airflow` key of the loop, or of a stage outside loops")
             yield f"args.{name}", f"This is a setting of a task, and the operator has none of its own. Use {instead}."
@@ -107,7 +109,8 @@ def _construction_problems(kind: type[BaseOperator], args: Mapping[str, Any]) ->
         return
     try:
         with warnings.catch_warnings(action="ignore"):
-            kind(**{**keywords, **templates, "task_id": "check"}, dag=None)
+            apart = DAG("check")  # Or it would join the DAG whose file is calling `over`.
+            kind(**{**keywords, **templates, "task_id": "check"}, dag=apart, task_group=apart.task_group)
     except Exception as error:
         is_about_names = isinstance(error, TypeError) and str(error).startswith(("missing keyword", "Invalid argum"))
         known = {*parameters_of(kind), "task_id", "do_xcom_push", "params"}

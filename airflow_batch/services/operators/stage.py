@@ -11,7 +11,7 @@ from typing import Any
 
 from airflow.sdk import BaseOperator
 
-from airflow_batch.services.operators.arguments import keywords_for
+from airflow_batch.services.operators.arguments import keywords_for, parameters_of
 from airflow_batch.services.operators.checks import needs_airflow
 from airflow_batch.services.operators.compat import set_current_context
 from airflow_batch.services.operators.context import CurrentContext, RecordContext, run_context, task_context
@@ -33,6 +33,9 @@ class OperatorStage:
         self._real_ti = self._real.get("ti")
         if self._real_ti is None and needs_airflow(kind):
             raise UnsupportedError(f"{kind.__name__} needs Airflow, and cannot run on the command line.")
+        # A DAG often names its connections there. Its other defaults are for tasks.
+        defaults = self._real["dag"].default_args if self._real else {}
+        self._defaults = {name: value for name, value in defaults.items() if name in parameters_of(kind)}
         self._shared: dict[str, Any] | None = None
         self._log, self._connections, self._hooks = StageLog(stage_id, in_loop=in_loop), Connections(), AwsHooks()
         self._threads, self._few_threads = DaemonThreads(), asyncio.Semaphore(_THREADS_OF_WAITERS)
@@ -68,7 +71,7 @@ class OperatorStage:
             self._running.discard(execution)
 
     def _build(self, args: Mapping[str, Any], key: str, shared: Mapping[str, Any]) -> RecordContext:
-        keywords = keywords_for(self._kind, args)
+        keywords = keywords_for(self._kind, {**self._defaults, **args})
         keywords["task_id"] = f"{keywords.get('task_id', self._name)}-{key[:16]}"
         return RecordContext(shared, self._kind(**keywords), key, self._real_ti)
 
