@@ -54,6 +54,14 @@ class PathFields:
     def added_to(self, chunk: Chunk) -> Chunk:
         if not (self._values and chunk.count):
             return chunk
+        if (batch := chunk.batch) is not None:
+            if self._path_as in batch.names:
+                raise self._taken()
+            if not self._values.keys().isdisjoint(batch.names):
+                batch = batch.respelt()
+            for name in [name for name in self._values if name not in batch.names]:
+                batch = batch.with_constant(name, self._values[name])
+            return replace(chunk, batch=batch)
         lines, chunk = chunk.lines, replace(chunk, short_numbers=False)  # A folder's name may be a long number.
         may_have_a_key = any(key in lines or (not key.isascii() and b"\\u" in lines) for key in self._keys)
         if may_have_a_key or lines.count(b"}\n") != chunk.count or _EMPTY_OBJECT.search(lines):
@@ -66,5 +74,8 @@ class PathFields:
                 raise FileError(f"path_as adds a key to objects, but {self._path} has the record {preview(record)}.")
             return record
         if self._path_as in record:
-            raise FileError(f"{self._path} has a field {self._path_as!r} of its own. Give path_as another name.")
+            raise self._taken()
         return record | {name: value for name, value in self._values.items() if name not in record}
+
+    def _taken(self) -> FileError:
+        return FileError(f"{self._path} has a field {self._path_as!r} of its own. Give path_as another name.")
