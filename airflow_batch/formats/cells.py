@@ -55,8 +55,9 @@ _NUMBERS = {".": _number_pattern(".", ","), ",": _number_pattern(",", ".")}
 _ACCOUNTING_NEGATIVE = re.compile(r"\( *(.+?) *\)|(.+?) ?-")
 _NO_CENTS = re.compile(r"(?<=\d[.,])[-\u2013\u2014]+$")
 """Prices are written as 49,- in much of Europe, where that dash is no minus."""
+CURRENCY_SIGN = "[A-Z]{0,3}[$£¥฿\u20a0-\u20c0\uffe5]"
 _CURRENCY = (
-    "[A-Z]{0,3}[$£¥฿\u20a0-\u20c0\uffe5]|kr\\.?|zł|Kč|AED|AUD|BRL|CAD|CHF|CNY|CZK|DKK|EUR|GBP|HKD|HUF|IDR|ILS|INR|JPY|KRW"
+    f"{CURRENCY_SIGN}|kr\\.?|zł|Kč|AED|AUD|BRL|CAD|CHF|CNY|CZK|DKK|EUR|GBP|HKD|HUF|IDR|ILS|INR|JPY|KRW"
     "|MXN|MYR|NOK|NZD|PHP|PLN|RON|RUB|SAR|SEK|SGD|THB|TRY|TWD|UAH|USD|ZAR"
 )
 _AMOUNTS = (
@@ -74,13 +75,20 @@ _NUMERIC_DATE = re.compile(r"\d\d?([-/. ]+)\d\d?([-/. ]+)(\d{4}|\d\d)(?:([ T]+)\
 class Cells:
     """Converts the cells of one column, and notes the conventions that they show.
 
-    With `trusts_point`, the number 1.234 is a little more than one even if `decimal` is not given.
+    With `trusts_point`, the number 1.234 is a little more than one even if `decimal` is not given. Without
+    `reads_currency`, `$5` is no number, which is for callers that cannot see whether a column keeps to one currency.
     """
 
     def __init__(
-        self, kind: ColumnType, decimal: str | None = None, date_format: str | None = None, trusts_point: bool = True
+        self,
+        kind: ColumnType,
+        decimal: str | None = None,
+        date_format: str | None = None,
+        trusts_point: bool = True,
+        reads_currency: bool = True,
     ) -> None:
         self.kind, self._decimal, self._date_format = kind, decimal, date_format
+        self._reads_currency = reads_currency
         self._trusts_point = trusts_point and kind == "number"  # Among integers, 1.000 may well be a thousand.
         self.conventions: dict[str, str] = {}
         """The first cell that showed each decimal mark, each currency, or each order of day and month."""
@@ -144,6 +152,8 @@ class Cells:
         if len(text) > MAX_DIGITS:
             raise CellError(text, "is too long for a number")
         plain, currency = _without_currency(text.replace("\u2212", "-"))
+        if currency and not self._reads_currency:
+            raise CellError(text, "is not a number, as it has a currency")
         if negative := _ACCOUNTING_NEGATIVE.fullmatch(plain):
             plain = f"-{negative[1] or negative[2]}"
         found = {

@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from unicodedata import normalize
 
 from airflow_batch.errors import LimitError, did_you_mean, plural
+from airflow_batch.formats.cells import CURRENCY_SIGN
 from airflow_batch.formats.files import FileError
 from airflow_batch.formats.options import ReadOptions
 from airflow_batch.values import preview
@@ -18,7 +19,7 @@ Rows = Sequence[Sequence[str]]
 Names = list[str | None]
 """Each column's key in a record. None: a column that has neither a name nor values."""
 
-AMOUNT = re.compile(r"[-+(\u2212]?[$\u20ac\u00a3]?\d[\d.,' ]*[-)]?")
+AMOUNT = re.compile(rf"[-+(\u2212]?(?:{CURRENCY_SIGN}\s*[-(]?)?\d[\d.,' ]*+(?:\s?{CURRENCY_SIGN})?[-)]?")
 _DAY = re.compile(r"\d{1,4}([-/.])\d\d?\1\d{1,4}(?:[ T]\d\d?:\d\d.*)?")
 _NO_HEADER = "If the file has no header, set header to false and name its columns, in order, in columns."
 

@@ -88,6 +88,7 @@ def test_one_reading_is_read(kind, text, options, expected):
         ("number", "1.249 €", {}, "1.249 or 1249: give decimal"),
         ("number", "12€50", {}, "not a number"),
         ("number", "$5€", {}, "not a number"),
+        ("number", "$5", {"reads_currency": False}, "has a currency"),
         ("number", "$", {}, "not a number"),
         ("number", "12 KGS", {}, "not a number"),
         ("number", "1e999", {}, "too large"),
@@ -187,3 +188,9 @@ def test_a_datetime_column_is_stored_as_times_even_if_it_has_none(tmp_path, valu
     write(tmp_path / "a.parquet", [{"at": value}], columns={"at": "datetime"})
     assert str(pq.read_schema(tmp_path / "a.parquet").field("at").type) == "timestamp[us]"
     assert records(tmp_path / "a.parquet", columns={"at": "datetime"}) == [{"at": value and f"{value}T00:00:00"}]
+
+
+@pytest.mark.parametrize("amount", ["1.249,50\u00a0€", "R$ 12,50", "$ (3.00)"])
+def test_a_first_row_with_an_amount_is_not_taken_for_the_header(tmp_path, amount):
+    with pytest.raises(FileError, match="no header"):
+        records(tmp_path / "a.csv", f"saw;{amount}\nnail;{amount}\n")
