@@ -193,4 +193,4 @@ def test_a_datetime_column_is_stored_as_times_even_if_it_has_none(tmp_path, valu
 @pytest.mark.parametrize("amount", ["1.249,50\u00a0€", "R$ 12,50", "$ (3.00)"])
 def test_a_first_row_with_an_amount_is_not_taken_for_the_header(tmp_path, amount):
     with pytest.raises(FileError, match="no header"):
-        records(tmp_path / "a.csv", f"saw;{amount}\nnail;{amount}\n")
+        records(tmp_path / "a.csv", f"saw;{amount}\nnail;{amount}\n", delimiter=";")
