@@ -1,5 +1,6 @@
 """The commands that run a pipeline."""
 
+import getpass
 import os
 import shlex
 import signal
@@ -12,14 +13,16 @@ import typer
 
 from airflow_batch.cli.terminal import closing_table, logging_to_stderr, reserve_stdout, say, watching
 from airflow_batch.cli.times import schedule_at
+from airflow_batch.components.builtin.approval import Approval
 from airflow_batch.engine.recovery.claims import running_locally
 from airflow_batch.engine.run import Run
 from airflow_batch.engine.runners.local import LocalRunner, open_run, redriven
 from airflow_batch.engine.secret_inputs import offer_input
+from airflow_batch.engine.stages.approval import ApprovalRunner
 from airflow_batch.engine.state.manifest import StoredRun
-from airflow_batch.errors import BatchError, Interrupted, StoreError
+from airflow_batch.errors import BatchError, Interrupted, StoreError, did_you_mean
 from airflow_batch.lists.streaming import json_pieces, json_within
-from airflow_batch.pipeline import InvalidInputError, Pipeline, load_pipeline, parse_setting, read_json
+from airflow_batch.pipeline import InvalidInputError, Pipeline, Stage, load_pipeline, parse_setting, read_json
 from airflow_batch.pipeline.json_text import parse_json
 from airflow_batch.pipeline.problems import CannotContinueError, Problems
 from airflow_batch.settings import MB, cores
@@ -38,6 +41,9 @@ Events = Annotated[
     list[str] | None,
     typer.Option("--event", metavar="JSON", help='One of run.events, such as {"extra": {"path": "a.csv"}}.'),
 ]
+Approvals = Annotated[
+    list[str] | None, typer.Option("--approve", metavar="ID", help="Approves this approval stage, in your name.")
+]
 WorkDir = Annotated[
     str | None, typer.Option(metavar="DIR", help="The work store: a folder or URL. Default: the work_store setting.")
 ]
@@ -54,13 +60,14 @@ def run(
         str | None, typer.Option(metavar="ID", help="Names the run. An unfinished one of that name is resumed.")
     ] = None,
     restart: Annotated[bool, typer.Option("--restart", help="Drop that run's work, and repeat its effects.")] = False,
+    approvals: Approvals = None,
     work_dir: WorkDir = None,
     workers: Workers = None,
 ) -> None:
     """Run a pipeline here, without Airflow, and print its result as JSON."""
     logging_to_stderr()
     pipeline = load_pipeline(file)
-    given = given_input(pipeline, input_file, settings or [])
+    given, approved = given_input(pipeline, input_file, settings or []), _approved(pipeline, approvals)
     schedule = schedule_at(logical_date, pipeline, read_events(events))
     run_id = run_id or f"local__{datetime.now(UTC):%Y-%m-%dT%H.%M.%S}-{os.urandom(2).hex()}"
     store = open_store(work_dir, create=True)
@@ -73,22 +80,25 @@ def run(
         if given is not None:
             offer_input(run_id, pipeline, given)
     with running_locally(store, pipeline, run_id):
-        _finish(open_run(store, pipeline, run_id, given, restart=restart, schedule=schedule), work_dir, workers)
+        opened = open_run(store, pipeline, run_id, given, restart=restart, schedule=schedule)
+        _finish(opened, approved, work_dir, workers)
 
 
 def redrive(
     file: File,
     run_id: Annotated[str, typer.Option(metavar="ID", help="The run.", show_default=False)],
+    approvals: Approvals = None,
     work_dir: WorkDir = None,
     workers: Workers = None,
 ) -> None:
     """Run a run's failed and unprocessed records again, with the file as it is now."""
     logging_to_stderr()
     pipeline, store = load_pipeline(file), open_store(work_dir)
+    approved = _approved(pipeline, approvals)
     if (stored := StoredRun.find(store, pipeline.name, run_id)) is None:
         raise InvalidInputError(f"The work store {store.location} has no run {run_id!r} of {pipeline.name!r}.")
     with running_locally(store, pipeline, run_id):
-        _finish(redriven(StoredRun.at(store, stored.home) or stored, pipeline), work_dir, workers)
+        _finish(redriven(StoredRun.at(store, stored.home) or stored, pipeline), approved, work_dir, workers)
 
 
 def given_input(pipeline: Pipeline, input_file: str | None, settings: list[str]) -> dict[str, Any] | None:
@@ -109,14 +119,33 @@ def read_events(texts: list[str] | None) -> list[Any]:
     return events
 
 
-def _finish(run: Run, work_dir: str | None, workers: int | None) -> None:
+def _approved(pipeline: Pipeline, approvals: list[str] | None) -> list[str]:
+    known = [stage.id for stage in pipeline.stages.values() if stage.component is Approval]
+    for stage_id in approvals or ():
+        if stage_id not in known:
+            suggestion = did_you_mean(stage_id, known)
+            raise InvalidInputError(f"--approve: {stage_id!r} is not an approval. {suggestion}".rstrip())
+    return approvals or []
+
+
+def _user() -> str:
+    with suppress(KeyError, OSError):  # A container's user may have no name.
+        return getpass.getuser()
+    return f"user {os.getuid()}"
+
+
+def _finish(run: Run, approved: list[str], work_dir: str | None, workers: int | None) -> None:
+    def approve(stage: Stage) -> None:
+        if stage.id in approved:
+            ApprovalRunner(run, stage).approve(_user())
+
     signal.signal(signal.SIGTERM, Interrupted.raise_on_signal)
     options = [str(run.pipeline.path), "--run-id", run.manifest.run_id, *(["--work-dir", work_dir] if work_dir else [])]
     redrive_hint = f"To run again what failed: airflow-batch redrive {shlex.join(options)}"
     stdout = reserve_stdout()
     try:
         with run.store.exclusively(run.folder):
-            result = LocalRunner(run, workers or cores(), watching, can_fork=True).finish()
+            result = LocalRunner(run, workers or cores(), watching, can_fork=True, before_stage=approve).finish()
             if closing_table(run, errors=True):
                 say(redrive_hint)
         small = json_within(result, MB)

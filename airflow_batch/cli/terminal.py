@@ -38,6 +38,7 @@ def logging_to_stderr() -> None:
     # A task's log needs these. Here, the progress bar and the closing table say the same.
     for name in (
         "airflow_batch.engine.state.progress",
+        "airflow_batch.engine.runners.summaries",
         "airflow_batch.engine.stages.ranged.summary",
         "airflow_batch.engine.stages.foreach.summary",
     ):
@@ -73,7 +74,8 @@ def _figures(status: StageStatus) -> str:
         return f"{status.counts}. {status.pause}"
     left = "" if status.seconds_left is None else f", {timedelta(seconds=round(status.seconds_left))} left"
     rate = f"{status.per_second:,.0f}" if status.per_second >= 10 else f"{status.per_second:.2g}"
-    return f"{status.counts}, {rate}/s{left}"
+    spent = "".join(f"; {stage_id} has spent {each}" for stage_id, each in status.spending.items())
+    return ". ".join([f"{status.counts}, {rate}/s{left}{spent}", *status.waits])
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from collections.abc import Collection
 from typing import Any
 
 from airflow_batch.engine.messages import explain
+from airflow_batch.engine.publishing import extras_of
 from airflow_batch.engine.recovery.planner import undone_work
 from airflow_batch.engine.recovery.retention import apply_retention
 from airflow_batch.engine.recovery.sharing import has_work_ahead, settle
@@ -57,11 +58,11 @@ def finish(run: Run, failure: str | None = None, skipped: Collection[str] = ()) 
     if not failure:
         try:
             scope = run.scope([pipeline.result, pipeline.watermark_next])
-            outcome = attempt.end(Outcome(""), output=scope.evaluate(pipeline.result))
+            outcome = attempt.end(Outcome(""), output=scope.evaluate(pipeline.result), extras=extras_of(run))
             # The value is computed first, since its error must leave the memory unsettled.
             value = None if pipeline.watermark_next is None else decode(encode(scope.evaluate(pipeline.watermark_next)))
         except BatchError as error:
-            failure = f"The run's result or next watermark failed: {explain(error)}"
+            failure = f"The run's result, `publish` or next watermark failed: {explain(error)}"
     if failure:
         attempt.end(Outcome("", error=failure))
     elif not ((end := run.end()) and end.succeeded):

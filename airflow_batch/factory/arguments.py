@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import pendulum
-from airflow.sdk import Asset, CronDataIntervalTimetable, DeltaDataIntervalTimetable
+from airflow.sdk import CronDataIntervalTimetable, DeltaDataIntervalTimetable
 
 from airflow_batch.components.handlers import NAME, import_named
 from airflow_batch.durations import seconds
 from airflow_batch.errors import BatchError
+from airflow_batch.operators.assets import as_assets
 from airflow_batch.pipeline import Pipeline
 from airflow_batch.pipeline.spec import Every, OnAssets
 
@@ -36,7 +37,7 @@ def _timetable(pipeline: Pipeline) -> Any:
         case Every():
             return DeltaDataIntervalTimetable(timedelta(seconds=schedule.every))
         case OnAssets():
-            return [Asset(name) for name in schedule.assets]
+            return as_assets(schedule.assets)
         case _:  # Plain cron text would give each run an empty data interval.
             return CronDataIntervalTimetable(schedule, pipeline.spec.timezone)
 
@@ -55,7 +56,7 @@ def _converted(name: str, value: Any, folder: Path) -> Any:
     if name in _DURATIONS:
         return timedelta(seconds=seconds(value))
     if name in ("inlets", "outlets"):
-        return [Asset(**asset) if isinstance(asset, dict) else Asset(asset) for asset in several]
+        return as_assets(value)
     if name.endswith("_callback"):
         if not all(isinstance(each, str) and NAME.fullmatch(each) for each in several):
             raise BatchError(f'{name} must be "module:name", or a list of them.')

@@ -12,6 +12,7 @@ from airflow.sdk import DAG, get_parsing_context
 
 from airflow_batch.errors import BatchError
 from airflow_batch.factory.archives import unpacked
+from airflow_batch.factory.assets import resolve_asset_schedules
 from airflow_batch.factory.broken import broken_dag
 from airflow_batch.factory.dags import check_as_airflow_will, pipeline_dag
 from airflow_batch.operators import compat, sources
@@ -43,6 +44,8 @@ def load_dags(namespace: MutableMapping[str, Any], folder: str | Path | None = N
     wanted = get_parsing_context().dag_id
     for claim in _claim_of(wanted, below) if wanted else _claims(below, _pipeline_files(below)):
         namespace[f"pipeline {claim.dag_id}"] = _dag_of(claim, loader, is_task=bool(wanted))
+    if not wanted:
+        resolve_asset_schedules([each for each in namespace.values() if isinstance(each, DAG)])
 
 
 def _dag_of(claim: _Claim, loader: Path, *, is_task: bool) -> DAG:

@@ -2,6 +2,7 @@
 
 import faulthandler
 import signal
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Any, Self
@@ -17,9 +18,10 @@ from airflow_batch.engine.start import begin_redrive
 from airflow_batch.engine.state.manifest import DagRunKey, StoredRun
 from airflow_batch.errors import BatchError, Interrupted, NotReadyError, StoreError
 from airflow_batch.operators.compat import sdk_in_child_processes
-from airflow_batch.operators.params import given_input
+from airflow_batch.operators.params import run_input
 from airflow_batch.operators.sources import keep_in_store
 from airflow_batch.pipeline import Pipeline
+from airflow_batch.services.masking import masked_output
 from airflow_batch.store import Store, open_store
 
 RETRY_DEFAULTS: dict[str, Any] = {"retries": 2, "retry_delay": timedelta(seconds=5)}
@@ -27,6 +29,9 @@ RETRY_DEFAULTS: dict[str, Any] = {"retries": 2, "retry_delay": timedelta(seconds
 
 FAILED_STATES = (TaskInstanceState.FAILED, TaskInstanceState.UPSTREAM_FAILED)
 ENDED_STATES = (*FAILED_STATES, TaskInstanceState.SUCCESS, TaskInstanceState.SKIPPED, TaskInstanceState.REMOVED)
+
+NO_ALERTS: dict[str, Any] = {"on_failure_callback": [], "email_on_failure": False}
+"""The arguments of a task whose failure another task reports, so that one failure is one alert."""
 
 ERROR_KEY = "error"
 """The XCom that says why a task failed, for later tasks and the tab. The work store may be the thing that failed."""
@@ -50,7 +55,7 @@ class Definition:
     def offer_secrets(self, context: Context) -> None:
         """Has the input's secrets masked in the log. Workers that share no Fernet key also read them from here."""
         if self.is_file:
-            given = given_input(self.pipeline, context["dag_run"].conf or {})
+            given = run_input(self.pipeline, context)
             for text in offer_input(context["dag_run"].run_id, self.pipeline, given):
                 mask_secret(text)
 
@@ -138,6 +143,12 @@ def ask_again_in(seconds: float = 0) -> AirflowRescheduleException:
     return AirflowRescheduleException(datetime.now(UTC) + timedelta(seconds=seconds))  # type: ignore[no-untyped-call]
 
 
+def seconds_waited(context: Context) -> float:
+    """Since this try was first rescheduled."""
+    now = datetime.now(UTC)
+    return (now - (context["ti"].get_first_reschedule_date(context) or now)).total_seconds()
+
+
 def _die_of_segfaults() -> None:
     """Airflow's DAG importer leaves a handler behind that only logs, so the faulty instruction would run for ever."""
     if callable(signal.getsignal(signal.SIGSEGV)):
@@ -153,13 +164,18 @@ class BatchOperator(BaseOperator):
     _is_working = False
 
     def execute(self, context: Context) -> Any:
+        return self.perform(self.work, context)
+
+    def perform(self, work: Callable[[Context], Any], context: Context) -> Any:
+        """Does a try's work, and turns the engine's errors into those by which Airflow knows what to do next."""
         _die_of_segfaults()
         self._is_working = True
         try:
             if self.definition:
                 self.definition.offer_secrets(context)
-            with sdk_in_child_processes():
-                return self.work(context)
+            # Airflow masks the task's log, but not the copy of it in the output of the scheduler or the worker.
+            with sdk_in_child_processes(), masked_output():
+                return work(context)
         except NotReadyError as error:
             raise self._wait(error, context) from None
         except (BatchError, StoreError) as error:
@@ -179,6 +195,11 @@ class BatchOperator(BaseOperator):
         """Mistakes in the pipeline or its data would only happen again."""
         return False
 
+    def get_openlineage_facets_on_complete(self, task_instance: Any) -> Any:
+        from airflow_batch.operators.lineage import lineage_of
+
+        return lineage_of(self, task_instance)
+
     def on_kill(self) -> None:
         # Airflow calls this from its SIGTERM handler, and would otherwise let the task run on until it is killed.
         if self._is_working:
@@ -186,9 +207,7 @@ class BatchOperator(BaseOperator):
             raise Interrupted
 
     def _wait(self, error: NotReadyError, context: Context) -> Exception:
-        now = datetime.now(UTC)
-        waited = (now - (context["ti"].get_first_reschedule_date(context) or now)).total_seconds()
-        if waited >= error.patience:
+        if (waited := seconds_waited(context)) >= error.patience:
             return AirflowFailException(error.given_up())
         self.log.info("Waiting: %s", error)
         return ask_again_in(min(error.interval or min(waited / 4, 60), error.patience - waited))

@@ -6,10 +6,11 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from airflow import __version__
-from airflow.sdk import DAG, BaseOperator, conf
+from airflow.sdk import DAG, BaseOperator, Context, conf
+from airflow.sdk.definitions.xcom_arg import PlainXComArg as PlainXComArg
 from airflow.sdk.exceptions import AirflowRuntimeError
 
 from airflow_batch.engine.processes import call_in_parent
@@ -31,6 +32,41 @@ def increment(counter: str, count: int, tags: dict[str, str]) -> None:
     from airflow.sdk.observability import stats
 
     (stats if _VERSION >= (3, 3) else stats.Stats).incr(counter, count, tags=tags)
+
+
+def set_asset_schedule(dag: DAG, condition: Any) -> None:
+    """Changes the assets on which a DAG is scheduled, which its constructor alone offers to set."""
+    from airflow.sdk.definitions.timetables.assets import AssetTriggeredTimetable
+
+    dag.timetable = AssetTriggeredTimetable(condition)
+
+
+class Request(NamedTuple):
+    """What Required Actions shows of an approval, and to whom."""
+
+    subject: str
+    body: str | None
+    users: list[str]
+
+
+def request_as_shown(context: Context, request: Request, options: list[str]) -> Request:
+    """What people would be shown of a request. Before 3.4, a task instance keeps its first one through any clear."""
+    if _VERSION >= (3, 4):
+        return request
+    from airflow.sdk.execution_time import comms, task_runner
+
+    users: Any = [{"id": user, "name": user} for user in request.users]
+    stored: Any = task_runner.SUPERVISOR_COMMS.send(
+        comms.CreateHITLDetailPayload(
+            ti_id=context["ti"].id,
+            options=options,
+            subject=request.subject,
+            body=request.body,
+            params={},
+            assigned_users=users,
+        )
+    )
+    return Request(stored.subject, stored.body, [user.id for user in stored.assigned_users or ()])
 
 
 def files_not_ignored(folder: Path) -> Iterator[Path]:

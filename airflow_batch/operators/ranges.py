@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, Self
 
+from airflow.providers.standard.operators.empty import EmptyOperator
 from airflow.sdk import Context, TaskGroup, TaskInstanceState, TriggerRule, XComArg, conf
 from airflow.sdk.exceptions import AirflowSkipException
 from msgspec import structs
@@ -14,8 +15,20 @@ from airflow_batch.engine.run import Run
 from airflow_batch.engine.runners.catch_up import note_own_task
 from airflow_batch.engine.stages.base import Capacity, RangeResult, runner_class, runner_of
 from airflow_batch.engine.stages.foreach import ForEachRunner
+from airflow_batch.engine.stages.ranged import RangedRunner
+from airflow_batch.engine.state.locks import locked
+from airflow_batch.engine.status import stage_status
 from airflow_batch.errors import BatchError
-from airflow_batch.operators.base import ENDED_STATES, ERROR_KEY, FAILED_STATES, Definition, ask_again_in, task_states
+from airflow_batch.operators.base import (
+    ENDED_STATES,
+    ERROR_KEY,
+    FAILED_STATES,
+    NO_ALERTS,
+    Definition,
+    ask_again_in,
+    seconds_waited,
+    task_states,
+)
 from airflow_batch.operators.compat import increment
 from airflow_batch.operators.stage import StageTask, default_ranges, split_task_id
 from airflow_batch.operators.xcoms import PushesExactValue, received
@@ -26,6 +39,9 @@ from airflow_batch.stats import Counts
 _PLACEMENT = ("queue", "executor", "executor_config", "run_as_user", "owner")
 # The collect runs the ranges that a clear has left out, and a loop's removals, so it is held to their limits.
 _LIMITS = ("pool", "pool_slots", "execution_timeout")
+# With any of these from `default_args`, Airflow would send an empty task to a worker.
+_NOTHING_TO_RUN: dict[str, Any] = {"on_execute_callback": [], "on_success_callback": [], "inlets": [], "outlets": []}
+_A_DAY = 86400
 
 
 def _capacity(context: Context) -> Capacity:
@@ -42,6 +58,20 @@ def _run_range(run: Run, stage: Stage, number: int, context: Context) -> RangeRe
     result = steps.run_range(run, stage, number, _capacity(context))
     count_records(run.manifest.pipeline, stage.id, result.fresh)
     return result
+
+
+def _split_again(run: Run, stage: Stage, context: Context) -> bool:
+    """Does the work of a split that a clear has left out, if the data or the file has been mended since it ran."""
+    runner, generation = runner_of(run, stage), run.manifest.generation
+    if not generation or not isinstance(runner, RangedRunner):
+        return False
+    with locked(run.store, f"{runner.folder}/split.lock", _A_DAY):
+        if (plan := runner.latest_plan()) is None or plan.generation == generation or runner.is_current(plan):
+            return False
+        if stage_status(run, stage.id).running:  # The new plan must know all that the old one's ranges have done.
+            raise ask_again_in()
+        runner.split(_capacity(context))
+        return True
 
 
 def _by_outcome(counts: Counts) -> dict[str, int]:
@@ -91,13 +121,16 @@ class RangeOperator(StageTask):
     def work(self, context: Context) -> dict[str, int]:
         run, stage = self.open_stage(context)
         number = context["ti"].map_index or 0
-        if number and runner_class(stage).is_sequential(stage):
+        if is_later := number and runner_class(stage).is_sequential(stage):
             self._wait_for_turn(context, number)
+        if _split_again(run, stage, context) and is_later:
+            for earlier in range(number):  # Their tasks ran under the old plan.
+                _run_range(run, stage, earlier, context)
         result = _run_range(run, stage, number, context)
         if result.error:
             raise result.error
         if result.stopped:
-            raise AirflowSkipException("Stopped, as the stage has failed elsewhere, or its last task runs this range.")
+            raise AirflowSkipException("Stopped, as the stage has failed elsewhere, or no longer has this range.")
         self.log.info("%s.", result.counts)
         return _by_outcome(result.counts)
 
@@ -121,10 +154,9 @@ class CollectOperator(StageTask, PushesExactValue):
 
     def work(self, context: Context) -> Any:
         states = task_states(context, [split_task_id(self.task_id), ranges_task_id(self.task_id)])
-        split = states[split_task_id(self.task_id)]
-        if split == TaskInstanceState.SKIPPED:
-            raise AirflowSkipException("The stage was skipped.")
-        if split != TaskInstanceState.SUCCESS:
+        if any(state not in ENDED_STATES for state in states.values()):  # A range has failed while others still run.
+            raise ask_again_in(min(seconds_waited(context) / 4, 60))
+        if states[split_task_id(self.task_id)] != TaskInstanceState.SUCCESS:
             raise BatchError(f"Stage {self.stage_id!r} did not start, as a task before this one has failed.")
 
         run, stage = self.open_stage(context)
@@ -150,7 +182,7 @@ def ranges_task_id(task_id: str) -> str:
 
 
 class RangeGroup(TaskGroup):
-    """A stage's three tasks. The last one has the stage's own id, so its XCom is found like any other stage's."""
+    """A stage's tasks. The last one has the stage's own id, so its XCom is found like any other stage's."""
 
     split: SplitOperator
     collect: CollectOperator
@@ -193,7 +225,14 @@ class RangeGroup(TaskGroup):
         with self.dag, self:
             self.split = SplitOperator(task_id=split_task_id(task_id), items=items, **placed, **first)
             ranges = kind.partial(
-                task_id=ranges_task_id(task_id), map_index_template="{{ task.range_label }}", **(common | arguments)
+                task_id=ranges_task_id(task_id),
+                map_index_template="{{ task.range_label }}",
+                **(NO_ALERTS | common | arguments),
             ).expand(range_label=self.split.output)
-            self.collect = CollectOperator(task_id=task_id, trigger_rule=TriggerRule.ALL_DONE, **placed, **last)
-            self.collect.set_upstream([self.split, ranges])
+            # The last task must run after a range has failed, and not after the split has. The one trigger rule that
+            # says so would skip it after a skipped range, so it follows an empty task, which the scheduler ends itself.
+            ended = EmptyOperator(task_id=f"{task_id}.ended", trigger_rule=TriggerRule.NONE_FAILED, **_NOTHING_TO_RUN)
+            rule = TriggerRule.ALL_DONE_MIN_ONE_SUCCESS
+            self.collect = CollectOperator(task_id=task_id, trigger_rule=rule, **placed, **last)
+            ended.set_upstream(ranges)
+            self.collect.set_upstream([self.split, ended])

@@ -11,6 +11,7 @@ from airflow_batch.engine.run import Run
 from airflow_batch.engine.start import start_run
 from airflow_batch.engine.state.manifest import Schedule, StoredRun
 from airflow_batch.errors import BatchError
+from airflow_batch.operators.assets import announce_run, starting_events
 from airflow_batch.operators.base import (
     ENDED_STATES,
     ERROR_KEY,
@@ -24,7 +25,7 @@ from airflow_batch.operators.base import (
     redrive,
     task_states,
 )
-from airflow_batch.operators.params import given_input
+from airflow_batch.operators.params import run_input
 from airflow_batch.operators.stage import bring_up_to_date, split_task_id
 from airflow_batch.operators.xcoms import publish_result, received
 from airflow_batch.pipeline import Pipeline
@@ -68,9 +69,10 @@ def own_run(store: Store, context: Context) -> StoredRun | None:
 
 def start_afresh(store: Store, pipeline: Pipeline | None, context: Context, *, is_restart: bool) -> StoredRun:
     dag_run = context["dag_run"]
-    given = given_input(pipeline, dag_run.conf or {}) if pipeline else received(dict(context["params"]))
+    given = run_input(pipeline, context) if pipeline else received(dict(context["params"]))
     times = map(iso_time, (dag_run.logical_date, dag_run.data_interval_start, dag_run.data_interval_end))
-    schedule = Schedule(next(times), next(times), next(times), is_backfill=dag_run.run_type == "backfill")
+    is_backfill, events = dag_run.run_type == "backfill", starting_events(pipeline, context)
+    schedule = Schedule(next(times), next(times), next(times), is_backfill=is_backfill, events=events)
     facts = airflow_facts(context)
     stored = start_run(store, dag_run.dag_id, dag_run.run_id, pipeline, given, schedule, is_restart=is_restart, **facts)
     note_airflow_task(stored)
@@ -93,6 +95,8 @@ class ResultOperator(BatchOperator):
             # Only the last stages have an edge to this task. One of them may have ended early, for another's failure.
             raise ask_again_in()
         failed = [task_id for task_id, state in states.items() if state in FAILED_STATES]
+        if failed:  # The task that failed first has raised the alarm.
+            self.on_failure_callback, self.email_on_failure = [], False
         if start.task_id in failed:
             reason = context["ti"].xcom_pull(start.task_id, key=ERROR_KEY)
             raise BatchError(f"The run did not start. {reason or 'The log of its first task says why.'}")
@@ -104,10 +108,12 @@ class ResultOperator(BatchOperator):
             failure = "\n".join(undone_work(run, stages)) or f"These did not succeed: {', '.join(failed)}."
         else:
             try:
-                bring_up_to_date(run, stages)
+                bring_up_to_date(self, run, stages)
             except BatchError as error:
                 failure = str(error)
-        return publish_result(self, context, run, steps.finish(run, failure, skipped))
+        result = steps.finish(run, failure, skipped)
+        announce_run(self, run, context)
+        return publish_result(self, context, run, result)
 
     def _skipped_by_rule(self, run: Run, states: dict[str, str | None]) -> set[str]:
         """A run's timeout also leaves its unfinished tasks as skipped, and that excuses none of them."""

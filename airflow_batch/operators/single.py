@@ -11,14 +11,18 @@ from airflow_batch.engine.run import Run
 from airflow_batch.engine.runners.local import LocalRunner, redriven
 from airflow_batch.engine.stages.base import RangeResult
 from airflow_batch.engine.state.manifest import StoredRun
+from airflow_batch.engine.state.outcomes import Attempt
+from airflow_batch.engine.state.plans import latest_plan
 from airflow_batch.errors import BatchError
+from airflow_batch.operators.assets import announce_run
 from airflow_batch.operators.base import BatchOperator, Definition, airflow_facts, is_newly_cleared, is_of_deleted_run
-from airflow_batch.operators.params import given_input
+from airflow_batch.operators.params import run_input
 from airflow_batch.operators.ranges import count_records
 from airflow_batch.operators.run import own_run, start_afresh
 from airflow_batch.operators.stage import default_ranges
 from airflow_batch.operators.xcoms import publish_result
 from airflow_batch.pipeline import InvalidInputError, InvalidPipelineError, Stage, resolve_input
+from airflow_batch.pipeline.inputs import with_defaults
 from airflow_batch.settings import cores
 from airflow_batch.store import Store, open_store
 
@@ -42,6 +46,7 @@ class PipelineOperator(BatchOperator):
             call_in_parent(count_records, run.manifest.pipeline, stage.id, result.fresh)
 
         result = LocalRunner(run, min(cores(), default_ranges()), on_range=count, can_fork=True).finish()
+        announce_run(self, run, context)
         xcom = publish_result(self, context, run, result)
         if not any(
             outcome and (outcome.failed_records or outcome.partial_records)
@@ -62,12 +67,26 @@ class PipelineOperator(BatchOperator):
         stored = own_run(store, context) or self._requeued_run(store, context)
         if stored is None or is_newly_cleared(stored, context):
             self.definition.to_pin(store)
-            if stored and not _was_completed(stored):
+            if stored and not _was_completed(stored) and not self._takes_new_input(stored, context):
                 stored = redriven(stored, pipeline, **airflow_facts(context))
             else:
                 stored = start_afresh(store, pipeline, context, is_restart=stored is not None)
+                store.save(_given_names_key(stored), list(run_input(pipeline, context)))
         note_airflow_task(stored)
         return Run.resume(stored, pipeline)
+
+    def _takes_new_input(self, stored: StoredRun, context: Context) -> bool:
+        """Whether the run must start afresh, as a backfill has changed its conf. Raises if it is too late for that."""
+        run = Run.resume(stored, self.definition.pipeline)
+        if not (changed := ", ".join(_changed_inputs(run, run_input(run.pipeline, context)))):
+            return False
+        if stage := next((each for each in run.pipeline.stages.values() if _has_had_effects(run, each)), None):
+            raise InvalidInputError(
+                f"The run's conf has changed ({changed}), but stage {stage.id!r} has already had effects with the old "
+                "values. To go on, give it those again. To repeat its effects with the new ones, trigger a new run."
+            )
+        self.log.info("The run's conf has changed (%s), and it has had no effects, so it starts afresh.", changed)
+        return True
 
     def _requeued_run(self, store: Store, context: Context) -> StoredRun | None:
         """A run that was set to queued between two tries looks like a new one, but must not repeat its effects."""
@@ -77,9 +96,35 @@ class PipelineOperator(BatchOperator):
             return None
         run = Run.resume(stored, pipeline)
         with suppress(InvalidInputError):
-            if resolve_input(run.pipeline, given_input(run.pipeline, dag_run.conf or {})) == run.input():
+            if resolve_input(run.pipeline, run_input(run.pipeline, context)) == run.input():
                 return stored
         return None
+
+
+def _changed_inputs(run: Run, given: dict[str, Any]) -> list[str]:
+    """Only those that were or are given count, since a default that an edit has changed is no change of the conf."""
+    schema, pinned = run.pipeline.spec.input or {}, run.input()
+    names = {*given, *(run.store.load(_given_names_key(run), list[str]) or ())}
+    whole = with_defaults(schema, given, schema)
+    return sorted(name for name in names if whole.get(name) != pinned.get(name))
+
+
+def _has_had_effects(run: Run, stage: Stage) -> bool:
+    """Whether the stage may have: one that has failed or was cut off counts."""
+    folder = run.stage_folder(stage.id)
+    if not stage.has_effects:
+        return False
+    if stage.loop_stages:
+        return latest_plan(run.store, folder) is not None
+    if outcome := run.last_outcome(stage.id):
+        return not outcome.skipped
+    # A redrive begins an attempt at each stage that is due, so one proves nothing until its needs have been met.
+    has_begun = Attempt.latest(run.store, folder) is not None
+    return has_begun and all(map(run.last_outcome, run.pipeline.must_succeed_for(stage)))
+
+
+def _given_names_key(run: StoredRun) -> str:
+    return f"{run.folder}/given-inputs.json"
 
 
 def _was_completed(run: StoredRun) -> bool:

@@ -1,5 +1,7 @@
 """The task of a stage that is neither a loop nor a reader."""
 
+import time
+from functools import partial
 from typing import Any, Self
 
 from airflow.sdk import Context, TaskInstanceState, TriggerRule
@@ -10,8 +12,10 @@ from airflow_batch.engine.recovery.planner import undone_work
 from airflow_batch.engine.run import Run
 from airflow_batch.engine.runners.catch_up import catch_up, note_own_task, unchecked
 from airflow_batch.engine.runners.local import LocalRunner
+from airflow_batch.engine.runners.summaries import log_stage
 from airflow_batch.engine.state.outcomes import Outcome
 from airflow_batch.errors import BatchError
+from airflow_batch.operators.assets import announce_other_stages, announce_own_stage, note_unannounced
 from airflow_batch.operators.base import ENDED_STATES, BatchOperator, Definition, ask_again_in, task_states
 from airflow_batch.operators.xcoms import publish
 from airflow_batch.pipeline import Stage
@@ -25,9 +29,11 @@ def split_task_id(task_id: str) -> str:
     return f"{task_id}.split"
 
 
-def bring_up_to_date(run: Run, stages: list[Stage]) -> None:
+def bring_up_to_date(task: BatchOperator, run: Run, stages: list[Stage]) -> None:
     if stages := unchecked(run, stages):
-        catch_up(run, stages, LocalRunner(run, min(cores(), default_ranges()), can_fork=True).run_stage)
+        note = partial(note_unannounced, task, run)
+        runner = LocalRunner(run, min(cores(), default_ranges()), can_fork=True, before_stage=note)
+        catch_up(run, stages, runner.run_stage)
 
 
 def default_ranges() -> int:
@@ -49,7 +55,8 @@ class StageTask(BatchOperator):
             states = task_states(context, [each.id for each in earlier])
             if any(state not in ENDED_STATES for state in states.values()):
                 raise ask_again_in()  # An earlier stage was cleared too, but not those between it and this one.
-            bring_up_to_date(run, [each for each in earlier if states.get(each.id) != TaskInstanceState.SKIPPED])
+            due = [each for each in earlier if states.get(each.id) != TaskInstanceState.SKIPPED]
+            bring_up_to_date(self, run, due)
         return run, stage
 
     def check_needs(self, run: Run, stage: Stage) -> None:
@@ -68,6 +75,9 @@ class StageTask(BatchOperator):
                 raise AirflowSkipException(f"Loop {loop!r} did not start, or a stage that this one reads has failed.")
 
     def output_of(self, run: Run, outcome: Outcome, context: Context) -> Any:
+        """What the stage's last task returns. It also settles which assets that task updates."""
+        announce_own_stage(self, run, run.stage(self.stage_id))
+        announce_other_stages(self, run)
         exact = exact_xcom(outcome.member("output", run.store), run.store, run.stage_folder(self.stage_id))
         return publish(self, context, exact, with_exact=not self.definition.is_file)
 
@@ -89,7 +99,13 @@ class StageOperator(StageTask):
         run, stage = self.open_stage(context)
         self.check_needs(run, stage)
         note_own_task(run, stage)
-        return self.output_of(run, steps.run_stage(run, stage), context)
+        self.prepare_stage(run, stage, context)
+        started, outcome = time.monotonic(), steps.run_stage(run, stage)
+        log_stage(run, stage, outcome, time.monotonic() - started)
+        return self.output_of(run, outcome, context)
+
+    def prepare_stage(self, run: Run, stage: Stage, context: Context) -> None:
+        """Called once the stage is known to be due, just before it runs."""
 
     def is_worth_retrying(self, error: BatchError) -> bool:
         return self.retries_errors and error.__cause__ is not None

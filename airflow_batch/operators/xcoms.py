@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from airflow.sdk import BaseOperator, Context
-from airflow.sdk.definitions.xcom_arg import PlainXComArg
 from airflow.sdk.exceptions import XComNotFound
 
 from airflow_batch.engine.state.manifest import StoredRun
 from airflow_batch.errors import BatchError
 from airflow_batch.formats.foreign import to_json
+from airflow_batch.operators.compat import PlainXComArg
 from airflow_batch.values import LazyList, indented, may_have_long_numbers
 from airflow_batch.xcom import MARK, exact_xcom, readable_xcom, resolve
 

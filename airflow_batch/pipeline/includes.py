@@ -14,6 +14,7 @@ from hashlib import sha256
 from typing import Any
 
 from airflow_batch.components.base import Placement
+from airflow_batch.components.builtin.approval import NO_APPROVAL_IN_ONE_TASK, Approval
 from airflow_batch.expressions import Tree, has_template, literal, references, struct
 from airflow_batch.expressions.tree import NOW, Symbol, invoke, path
 from airflow_batch.pipeline.included_inputs import IncludedInput
@@ -43,7 +44,7 @@ def expand_includes(pipeline: Pipeline, problems: Problems) -> Pipeline:
 
 class _Expansion:
     def __init__(self, pipeline: Pipeline, problems: Problems) -> None:
-        self._problems = problems
+        self._problems, self._is_one_task = problems, pipeline.spec.tasks == "one"
         self._written = {spec.id: index for index, spec in enumerate(pipeline.spec.stages)}
         self._ids = set(self._written)
         self._outside_loops: set[str] = set()
@@ -82,8 +83,10 @@ class _Expansion:
             member = replace(member, when=_both(entered, member.when))
             if in_loop:
                 members.append(self._into_loop(member, include))
+            elif self._is_one_task and member.component is Approval:
+                raise self._refusal(member.id, " ".join(NO_APPROVAL_IN_ONE_TASK))
             else:
-                member = member.with_spec(airflow=include.spec.airflow | member.spec.airflow)
+                member = member.with_spec(airflow=_shared_arguments(include) | member.spec.airflow)
                 members.append(replace(member, needs=member.needs | {entries[0].id}))
         result = _computing(include, renaming(included.result), included.spec.result or [*included.stages])
         needs = include.needs if in_loop else include.needs | {each.id for each in (*entries, *members)}
@@ -108,7 +111,7 @@ class _Expansion:
         # The other stages' fingerprints follow this output, which must so change with any edit to the input.
         revision = sha256(encode([include.spec.config, contract.schema])).hexdigest()[:16]
         value = struct({"input": struct(stored), "revision": literal(revision)})
-        entry = _computing(include, value).with_spec(id=entry_id)
+        entry = _computing(include, value).with_spec(id=entry_id, airflow=_shared_arguments(include))
         may_be_skipped = include.when is not None or include.completes
         return [entry], given, _has_run(entry_id) if may_be_skipped else None
 
@@ -226,6 +229,11 @@ def _computing(include: Stage, value: Tree, result: Any = None) -> Stage:
     config = {**include.spec.config, "declared": include.included.spec.input, "result": result}
     trees = {"value": value}
     return replace(include.with_spec(config=config), trees=trees, argument=struct(trees), included=None, guards=None)
+
+
+def _shared_arguments(include: Stage) -> dict[str, Any]:
+    """The operator arguments of all the tasks that an include becomes. Only the last one updates its assets."""
+    return {name: value for name, value in include.spec.airflow.items() if name != "outlets"}
 
 
 def _has_run(stage_id: str) -> Tree:

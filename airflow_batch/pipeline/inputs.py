@@ -149,14 +149,28 @@ def _check_schema(key: str, schema: dict[str, Any] | None, problems: Problems) -
         problems.add((key, *error.location), str(error))
         return False
     for at, names, default in _defaults(schema, (key,), ()):
-        example = default
-        for name in reversed(names):
-            example = {name: example}
-        for location, message in checker.violations(with_defaults(schema, example, schema)):
+        for location, message in checker.violations(with_defaults(schema, _nested(default, names), schema)):
             if location[: len(names)] == names:
                 [sentence] = describe([(location[len(names) :], message)])
                 problems.add((*at, "default"), f"The default does not match its schema: {sentence}.")
     return True
+
+
+def check_secret_defaults(spec: PipelineSpec, problems: Problems) -> None:
+    """Whoever may see a DAG may read its file. The `input` must be a sound schema."""
+    for at, names, default in _defaults(spec.input or {}, ("input",), ()):
+        example = _nested(default, names)
+        if any(value_at(example, place) not in (None, "", [], {}) for place in secret_places(spec.input, example)):
+            message = "A secret cannot have a default, as Airflow shows this file to all who may see the DAG."
+            suggestion = f"Keep it in a Variable, and write not_null(input.{'.'.join(map(str, names))}, var.api_key)."
+            problems.add((*at, "default"), message, suggestion)
+
+
+def _nested(value: Any, names: Location) -> Any:
+    """An input that has only this value, under these keys."""
+    for name in reversed(names):
+        value = {name: value}
+    return value
 
 
 def _defaults(schema: dict[str, Any], at: Location, names: Location) -> Iterator[tuple[Location, Location, Any]]:

@@ -1,15 +1,17 @@
 """Runs every check on a document, and links its stages into a `Pipeline`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from airflow_batch.components.base import Component
+from airflow_batch.components.builtin.approval import NO_APPROVAL_IN_ONE_TASK, Approval
 from airflow_batch.components.builtin.include import Include
 from airflow_batch.expressions import (
     Tree,
+    has_template,
     literal,
     parse_condition,
     parse_expression,
@@ -50,6 +52,8 @@ def link(document: Any, name: str, path: Path, text: str, problems: Problems, in
         if spec.tasks == "one" and node.spec.airflow:
             message = 'With "tasks": "one", a stage has no task of its own.'
             problems.add(node.at("airflow"), message, "Move these arguments to the pipeline's airflow.default_args.")
+        if spec.tasks == "one" and node.model is Approval:
+            problems.add(node.at("component"), *NO_APPROVAL_IN_ONE_TASK)
     structure = Structure(nodes, problems)
     checker = ReferenceChecker(structure, inputs, has_watermark=spec.watermark is not None or "watermark" in invalid)
     unlinked = {node: _parse_stage(node, replace(checker, stage=node)) for node in nodes}
@@ -63,6 +67,7 @@ def link(document: Any, name: str, path: Path, text: str, problems: Problems, in
         result = parse_template(f'{{{{ stages."{last.id}".output }}}}')
     watermark_next = checker.template(spec.watermark.next, ("watermark", "next")) if spec.watermark else None
     watermark_scope = _watermark_scope(spec, checker, problems)
+    extras = tuple(_extras(spec, checker, problems))
 
     @cache
     def linked(node: StageNode) -> Stage:
@@ -71,8 +76,31 @@ def link(document: Any, name: str, path: Path, text: str, problems: Problems, in
 
     stages = {node.id: linked(node) for node in structure.ordered()}
     return Pipeline(
-        name, path, text, spec, stages, result, watermark_next, watermark_scope, variables=checker.variables
+        name,
+        path,
+        text,
+        spec,
+        stages,
+        result,
+        watermark_next,
+        watermark_scope,
+        extras=extras,
+        variables=checker.variables,
     )
+
+
+def _extras(spec: PipelineSpec, checker: ReferenceChecker, problems: Problems) -> Iterator[Tree]:
+    assets = [each.asset for each in spec.publish]
+    for index, each in enumerate(spec.publish):
+        if has_template(each.asset):
+            message = "Airflow must know an asset before any run, so it cannot be a template."
+            problems.add(("publish", index, "asset"), message, "Put what varies in `extra`.")
+        elif each.asset in assets[:index]:
+            problems.add(("publish", index, "asset"), "A run updates an asset once.", "Join the two `extra`s.")
+        is_template = isinstance(each.extra, str) and has_template(each.extra)
+        if not (is_template or isinstance(each.extra, dict | None)):
+            problems.add(("publish", index, "extra"), "It must be an object.", 'Write it like {"path": "{{ ... }}"}.')
+        yield checker.template(each.extra, ("publish", index, "extra"))
 
 
 def _watermark_scope(spec: PipelineSpec, checker: ReferenceChecker, problems: Problems) -> Tree | None:

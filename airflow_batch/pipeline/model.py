@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from airflow_batch.components.base import Component, Placement, Traits
-from airflow_batch.expressions import Tree
+from airflow_batch.expressions import Tree, references
 from airflow_batch.pipeline.spec import PipelineSpec, StageSpec
 from airflow_batch.retries import RetryPolicy
 from airflow_batch.values import encode
@@ -128,6 +128,8 @@ class Pipeline:
     result: Tree
     watermark_next: Tree | None = None
     watermark_scope: Tree | None = None
+    extras: tuple[Tree, ...] = field(default=(), kw_only=True)
+    """The `extra` of each asset in `publish`."""
     variables: Mapping[str, bool] = field(default_factory=dict, kw_only=True)
     """The Airflow Variables that it reads, and whether each must exist."""
     included_texts: Mapping[str, str] = field(default_factory=dict, kw_only=True)
@@ -150,6 +152,14 @@ class Pipeline:
     @property
     def remembers(self) -> bool:
         return any(stage.remembers for stage in self.stages.values())
+
+    def reads(self, *path: str) -> bool:
+        """Whether any of its expressions names this path, such as `run.events`, or a part of it."""
+        stages = [member for stage in self.stages.values() for member in stage.family()]
+        singles = (getattr(stage, each.name) for stage in stages for each in fields(stage))
+        configs = (tree for stage in stages for tree in stage.trees.values())
+        trees = [*singles, *configs, self.result, self.watermark_next, self.watermark_scope, *self.extras]
+        return any(read[: len(path)] == path for tree in trees if isinstance(tree, Tree) for read in references(tree))
 
     def must_succeed_for(self, stage: Stage) -> frozenset[str]:
         """An `on_complete` stage runs whatever became of its loop, and of the stages before it in that list."""

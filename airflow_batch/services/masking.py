@@ -2,8 +2,10 @@
 
 import json
 import logging
-from collections.abc import Iterator
-from typing import Any
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from typing import Any, TextIO
 
 from airflow_batch.services.secrets import MASK, Secrets
 
@@ -44,6 +46,29 @@ def masked(message: str) -> str:
         return message
     *cut, last = _concealed.secrets.mask_message(message).split(_ELLIPSIS)
     return _ELLIPSIS.join([*map(_without_last_start, cut), last])
+
+
+@contextmanager
+def masked_output() -> Iterator[None]:
+    """Masks what this process, and any that it forks, prints to `sys.stdout` and `sys.stderr`."""
+    streams: list[Any] = [_MaskedStream(sys.stdout), _MaskedStream(sys.stderr)]
+    with redirect_stdout(streams[0]), redirect_stderr(streams[1]):
+        yield
+
+
+class _MaskedStream:
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        self._stream.write(masked(text))
+        return len(text)
+
+    def writelines(self, lines: Iterable[str]) -> None:
+        self._stream.writelines(map(masked, lines))
 
 
 def _without_last_start(text: str) -> str:

@@ -5,7 +5,7 @@ from airflow.sdk import ParamsDict
 from airflow.sdk.exceptions import ParamValidationError
 
 from airflow_batch.operators.params import form_params, given_input
-from airflow_batch.pipeline import build_pipeline, resolve_input
+from airflow_batch.pipeline import InvalidInputError, build_pipeline, resolve_input
 from tests.support.running import stage
 
 DEFINITIONS = {
@@ -37,14 +37,44 @@ def test_the_form_is_typed():
     size = param({"type": "number", "minimum": 1, "default": 3})
 
     assert (name.schema, name.description) == ({"type": "string"}, "Whose.")
-    assert (size.schema, size.value) == ({"type": "number", "minimum": 1}, 3)
+    assert (size.schema, size.value) == ({"type": ["number", "null"], "minimum": 1}, 3)
     assert "number" in param({"type": "array"}).schema["items"]["type"]
 
 
-def test_a_secret_is_typed_unseen_and_its_default_is_not_shown():
-    secret = param({"type": "string", "writeOnly": True, "default": "hunter2"})
+@pytest.mark.parametrize(
+    ("kind", "typed", "meant"),
+    [("string", "007", "007"), ("integer", "71", 71), ("integer", 71, 71), ("object", '{"a": 1}', {"a": 1})],
+)
+@pytest.mark.parametrize("required", [False, True])
+def test_a_secret_of_any_type_is_typed_unseen(kind, typed, meant, required):
+    field = {"type": kind, "writeOnly": True}
+    schema = param(field, required).schema
 
-    assert (secret.schema["format"], secret.value) == ("password", None)
+    assert schema["format"] == "password"
+    assert "string" in (schema["type"], schema["type"][0])
+    assert submit(pipeline(field, required), it=typed) == {"it": meant}
+
+
+def test_a_mistyped_secret_is_refused_and_not_shown():
+    with pytest.raises(InvalidInputError, match="it") as raised:
+        submit(pipeline({"type": "integer", "writeOnly": True}), it="12x45")
+
+    assert "12x45" not in str(raised.value)
+
+
+@pytest.mark.parametrize("default", ["", "text", 0, ["a"], {"a": 1}, True])
+@pytest.mark.parametrize("required", [False, True])
+def test_a_field_with_a_default_may_be_emptied(default, required):
+    kind = {str: "string", int: "integer", list: "array", dict: "object", bool: "boolean"}[type(default)]
+    field = {"type": kind, "default": default}
+
+    assert "null" in param(field, required).schema["type"], "or else the form demands a value"
+    assert submit(pipeline(field, required), it=None) == {"it": default}
+
+
+def test_an_untyped_list_is_edited_as_json_and_still_takes_anything():
+    assert "number" in param({"default": [1, 2]}).schema["items"]["type"]
+    assert submit(pipeline({"default": [1, 2]}), it="all") == {"it": "all"}
 
 
 def test_the_run_fills_in_a_default_that_airflow_cannot_store():

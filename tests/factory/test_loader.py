@@ -68,7 +68,8 @@ def test_a_loop_is_a_group_whose_last_task_has_its_id(parse):
         "start": set(),
         "each.split": {"start"},
         "each.ranges": {"each.split"},
-        "each": {"each.split", "each.ranges"},
+        "each.ended": {"each.ranges"},
+        "each": {"each.split", "each.ended"},
         "next": {"each"},
         "result": {"next"},
     }
@@ -318,3 +319,33 @@ assert conf.getint("batch", "max_list_mb") == 256
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=False)
 
     assert done.returncode == 0, done.stderr
+
+
+def test_assets_in_default_args_belong_to_the_first_and_the_last_task(parse):
+    defaults = {"outlets": ["done"], "inlets": ["source"]}
+    keys = {"stages": loop(COPY), "airflow": {"default_args": defaults}, "publish": [{"asset": "batch"}]}
+    for dag in parse({"many": keys, "one": {**keys, "tasks": "one"}}).values():
+        assert {task.task_id: task.outlets for task in dag.tasks if task.outlets} == {
+            "result": [Asset("batch"), Asset("done")]
+        }
+        assert [task for task in dag.tasks if task.inlets] == dag.roots
+        assert dag.default_args.keys().isdisjoint(defaults)
+
+
+def test_only_the_last_task_of_an_include_has_its_outlets(parse):
+    part = stage("part", "include", {"path": "part.json"}, airflow={"outlets": ["done"], "pool": "p"})
+    dag = parse({"p": {"stages": [part]}, "part.json": PLAIN})["p"]
+
+    assert [task.task_id for task in dag.tasks if task.outlets] == ["part"]
+    assert dag.get_task("part__copy").pool == "p"
+
+
+def test_a_schedule_finds_an_asset_by_its_name_or_its_uri(parse):
+    whole = {"name": "orders", "uri": "file:///orders"}
+    schedules = {"a-name": "orders", "a-uri": "file:///orders", "whole": whole, "foreign": "other"}
+    files = {name: {**PLAIN, "schedule": {"assets": [asset]}} for name, asset in schedules.items()}
+    dags = parse(files | {"producer": {**PLAIN, "publish": [{"asset": whole}]}})
+    conditions = {name: dags[name].timetable.asset_condition.objects[0] for name in schedules}
+
+    assert [conditions[name] for name in ("a-name", "a-uri", "whole")] == [Asset(**whole)] * 3
+    assert conditions["foreign"].objects == (Asset("other"), Asset.ref(name="other"))

@@ -12,6 +12,7 @@ from airflow_batch.engine import steps
 from airflow_batch.engine.processes import CrashError, call_in_child, run_on_workers
 from airflow_batch.engine.recovery.planner import is_due, plan_redrive, stages_to_redrive
 from airflow_batch.engine.run import Run
+from airflow_batch.engine.runners.summaries import log_kept_and_due, log_stage
 from airflow_batch.engine.stages.base import Capacity, RangeResult, StageFailedError, failing_as, runner_class
 from airflow_batch.engine.start import begin_redrive, claim_for, start_run
 from airflow_batch.engine.state.manifest import Schedule, StoredRun
@@ -78,6 +79,7 @@ class LocalRunner:
     """Called after each range, in the process that ran it."""
     can_fork: bool = False
     """Whether the user's code runs in child processes, so that the run outlives a record that kills its process."""
+    before_stage: Callable[[Stage], None] = lambda stage: None
 
     def finish(self) -> Any:
         """Runs each stage that has not yet succeeded, and returns the run's result."""
@@ -87,6 +89,7 @@ class LocalRunner:
     def _finish(self) -> Any:
         run, stages = self.run, self.run.pipeline.stages
         to_do = run.pipeline.downstream({stage.id for stage in stages.values() if is_due(run, stage)})
+        log_kept_and_due(run, to_do)
         errors: dict[str, str | None] = {}
         while ready := [stage for stage in stages.values() if stage.id in to_do and to_do.isdisjoint(stage.needs)]:
             if blocked := [stage for stage in ready if self._is_blocked(stage, errors)]:
@@ -129,13 +132,17 @@ class LocalRunner:
     def run_stage(self, stage: Stage) -> str | None:
         """Runs one stage whole, and returns its error, if it has one."""
         capacity = Capacity(ranges=self.workers, at_once=self.workers, can_fork=self.can_fork)
+        started = time.monotonic()
+        self.before_stage(stage)
         try:
             plan = self._patiently(stage, partial(steps.split, self.run, stage, capacity))
             broken = self._run_ranges(stage, plan, capacity) if plan.ranges else None
             collect = partial(steps.collect, self.run, stage, capacity, broken)
-            return self._patiently(stage, partial(self._apart, stage, plan, collect)).error
+            outcome = self._patiently(stage, partial(self._apart, stage, plan, collect))
         except BatchError as error:
             return str(error)
+        log_stage(self.run, stage, outcome, time.monotonic() - started)
+        return outcome.error
 
     def _apart(self, stage: Stage, plan: Plan, collect: Callable[[], Outcome]) -> Outcome:
         """Collects in a child process where that calls the user's code, which might otherwise end the whole run."""
