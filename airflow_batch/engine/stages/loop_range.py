@@ -9,6 +9,7 @@ from typing import Any
 from airflow_batch.components.builtin.foreach import ForEach
 from airflow_batch.engine import pushdown
 from airflow_batch.engine.calls.budgets import budget_error, note_refusal
+from airflow_batch.engine.calls.contacts import Contacts
 from airflow_batch.engine.calls.lists import ListFactory
 from airflow_batch.engine.calls.outages import OutagePolicy
 from airflow_batch.engine.calls.pacing import Share, Sharing
@@ -148,7 +149,8 @@ class LoopRange:
         scope = run.scope(body_trees(stage))
         lists = ListFactory(partial(ListWriter, self._store, f"{journal.data_folder}/scratch"))
         lists.has_long_lists = scope.has_long_lists
-        outages = OutagePolicy(config.outage_timeout, lambda: self._has_succeeded(loop, writer))
+        contacts = Contacts(self._store, run.pipeline.name, stage, scope)
+        outages = OutagePolicy(config.outage_timeout, lambda: self._has_succeeded(loop, writer), contacts.has_reached)
         sharing = Sharing(self._store, run.stage_folder(stage.id), len(plan.ranges) > 1, self._waits.__setitem__)
         runtime = Runtime(run.pipeline.folder, lists, sharing, outages=outages)
         nested_log = NestedLogWriter(self._store, plan, self._number, durable=journal.durable)
@@ -207,6 +209,8 @@ class LoopRange:
                     self._carry_over(state, writer, loop.named_variables())
         finally:
             writer.discard()
+        if writer.out.counts.succeeded > writer.kept.succeeded:
+            contacts.note_success()
         return writer.kept
 
     def _blocks(
