@@ -4,6 +4,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from hashlib import sha256
 from io import BufferedReader
 from typing import Any, Protocol, TypeVar
@@ -33,8 +34,22 @@ class PendingFile(Protocol):
     def discard(self) -> None: ...
 
 
+@dataclass(frozen=True)
+class LeaseTimes:
+    """The pace of the leases by which tasks divide rates and budgets. All who use a store keep the same."""
+
+    beat: float = 0.5
+    """The seconds between two renewals."""
+    term: float = 5.0
+    """For how long a task relies on a renewal, from the moment at which it began to write it."""
+    silence: float = 6.0
+    """For how long a lease must have stayed the same before its holder counts as dead."""
+
+
 class Store(ABC):
     """Files under keys such as `runs/a/b.json`. Whatever goes wrong is a `StoreError`."""
+
+    lease_times = LeaseTimes()
 
     def __init__(self, location: str) -> None:
         self.location = location

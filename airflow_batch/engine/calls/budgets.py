@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from decimal import Decimal
 from typing import Any
 
-from airflow_batch.engine.state.leases import Lease, LeaseHolder, LeaseTimes, read_leases
+from airflow_batch.engine.state.leases import Lease, LeaseHolder, read_leases
 from airflow_batch.engine.state.manifest import StoredRun
 from airflow_batch.engine.state.progress import Spending
 from airflow_batch.errors import BudgetError
@@ -34,14 +34,8 @@ class BudgetLease(Lease):
 class Budget(LeaseHolder[BudgetLease]):
     is_durable = True
 
-    def __init__(
-        self,
-        stage: Stage,
-        store: Store | None = None,
-        loop_folder: str = "",
-        times: LeaseTimes = LeaseTimes(),  # noqa: B008
-    ) -> None:
-        super().__init__(store, _folder(loop_folder, stage), times)
+    def __init__(self, stage: Stage, store: Store | None = None, loop_folder: str = "") -> None:
+        super().__init__(store, _folder(loop_folder, stage))
         spec = stage.spec.budget
         assert spec is not None
         self._stage_id, self._counts_calls = stage.id, _counts_calls(stage)

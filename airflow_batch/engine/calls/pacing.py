@@ -10,7 +10,6 @@ from airflow_batch.engine.calls.budgets import Budget
 from airflow_batch.engine.calls.executors import Executor, ThreadExecutor
 from airflow_batch.engine.calls.outages import RecordAbandoned
 from airflow_batch.engine.calls.rates import Rate
-from airflow_batch.engine.state.leases import LeaseTimes
 from airflow_batch.errors import BudgetError, StoreError, plural
 from airflow_batch.pipeline.model import Stage
 from airflow_batch.pipeline.spec import SharedRate
@@ -46,19 +45,18 @@ class Sharing:
     """Whether that stage has further tasks."""
     on_wait: Callable[[str, str | None], None] = lambda stage_id, note: None
     """Hears, in a sentence for people, that a stage waits for a shared rate; and None when that is over."""
-    times: LeaseTimes = LeaseTimes()  # noqa: RUF009
 
     def rate(self, stage: Stage) -> Rate | None:
         if not stage.calls_per_second:
             return None
         if isinstance(limit := stage.spec.rate_limit, SharedRate):
             on_wait = partial(self._tell, stage.id, limit.shared)
-            return Rate(stage.calls_per_second, self.store, f"rates/{key_part(limit.shared)}", self.times, on_wait)
+            return Rate(stage.calls_per_second, self.store, f"rates/{key_part(limit.shared)}", on_wait)
         store = self.store if self.is_split else None
-        return Rate(stage.calls_per_second, store, f"{self.folder}/rates/{key_part(stage.id)}", self.times)
+        return Rate(stage.calls_per_second, store, f"{self.folder}/rates/{key_part(stage.id)}")
 
     def budget(self, stage: Stage) -> Budget | None:
-        return None if stage.spec.budget is None else Budget(stage, self.store, self.folder, self.times)
+        return None if stage.spec.budget is None else Budget(stage, self.store, self.folder)
 
     def _tell(self, stage_id: str, name: str, wait: tuple[float, int] | None) -> None:
         note = None

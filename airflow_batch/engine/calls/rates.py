@@ -12,7 +12,7 @@ import math
 import time
 from collections.abc import Callable, Mapping
 
-from airflow_batch.engine.state.leases import Lease, LeaseHolder, LeaseTimes, read_leases
+from airflow_batch.engine.state.leases import Lease, LeaseHolder, read_leases
 from airflow_batch.store import Store
 
 _PHI = (math.sqrt(5) - 1) / 2
@@ -46,10 +46,9 @@ class Rate(LeaseHolder[RateLease]):
         calls_per_second: float,
         store: Store | None = None,
         folder: str = "",
-        times: LeaseTimes = LeaseTimes(),  # noqa: B008
         on_wait: Callable[[tuple[float, int] | None], None] = lambda wait: None,
     ) -> None:
-        super().__init__(store, folder, times)
+        super().__init__(store, folder)
         self._stated = self._rate = calls_per_second
         self._offset = -time.monotonic()
         """What turns the stopwatch into the logical clock."""
@@ -61,7 +60,7 @@ class Rate(LeaseHolder[RateLease]):
         self._tasks, self._stale = 1, list[str]()
         self._wants: float | None = None
         self._reviewed_at, self._calls, self._waited = time.monotonic(), 0, 0.0
-        self._waits_until = -math.inf
+        self._is_waiting, self._asked_at, self._waits_until = False, 0.0, -math.inf
         self._on_wait = on_wait
         self._told: tuple[float, int] | None = None
 
@@ -70,6 +69,8 @@ class Rate(LeaseHolder[RateLease]):
         with self._lock:
             self._keep_renewed()
             now = time.monotonic()
+            self._waited += now - self._asked_at if self._is_waiting else 0
+            self._asked_at, self._is_waiting = now, False
             if self._store and now > self._valid_until:
                 pause = self._times.beat / 10
             else:
@@ -79,7 +80,7 @@ class Rate(LeaseHolder[RateLease]):
                     return 0
                 if self._store:  # The task's share may grow meanwhile.
                     pause = min(pause, self._times.beat / 10)
-            self._waited, self._waits_until = self._waited + pause, now + pause
+            self._is_waiting, self._waits_until = True, now + pause
             return pause
 
     def _first_free(self, moment: float) -> float:
@@ -128,14 +129,15 @@ class Rate(LeaseHolder[RateLease]):
         overlaps = (_common(self._claim, lease.claim) for lease in working.values())
         self._taken = [each for each in overlaps if each != _NOTHING]
         wants = {name: lease.wants for name, lease in working.items()} | {self._name: self._wants}
-        self._target = fair_claims(wants, self._rate)[self._name]
+        fair = fair_claims(wants, self._rate)[self._name]
+        self._target = _with_unwanted(fair, self._claim, [lease.claim for lease in working.values()])
         if self._target != self._claim:
             self._is_due.set()
             return False
         return sum(high - low for low, high in self._taken) > (self._claim[1] - self._claim[0]) / 4
 
     def _tidy(self, store: Store) -> None:
-        for name in self._stale:
+        for name in () if self._is_due.is_set() else self._stale:  # A new claim is more urgent.
             store.delete(f"{self._folder}/{name}")
         is_waiting = time.monotonic() < self._waits_until + 2 * self._times.beat
         self._tell((self._rate, self._tasks) if is_waiting else None)
@@ -167,6 +169,13 @@ def fair_claims(wants: Mapping[str, float | None], rate: float) -> dict[str, Cla
         high = round(low + shares[name] + left / len(shares), 9)
         claims[name], low = (low, 1.0 if len(claims) == len(shares) - 1 else high), high
     return claims
+
+
+def _with_unwanted(fair: Claim, held: Claim, others: list[Claim]) -> Claim:
+    """A task's fair claim, with what it holds beyond that for as long as nobody else has claimed it."""
+    low, high = fair if held == _NOTHING else (min(fair[0], held[0]), max(fair[1], held[1]))
+    low = max([low, *(min(end, fair[0]) for start, end in others if start < fair[0])])
+    return low, min([high, *(max(start, fair[1]) for start, end in others if end > fair[1])])
 
 
 def _common(first: Claim, second: Claim) -> Claim:

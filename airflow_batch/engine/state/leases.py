@@ -15,7 +15,6 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from typing import ClassVar, Generic, TypeVar
 
 from msgspec import Struct
@@ -25,16 +24,6 @@ from airflow_batch.store import Store
 from airflow_batch.store.local import LocalStore
 
 _READS_AT_ONCE = 16
-
-
-@dataclass(frozen=True)
-class LeaseTimes:
-    beat: float = 0.5
-    """The seconds between two renewals."""
-    term: float = 5.0
-    """For how long a task relies on a renewal, from the moment at which it began to write it."""
-    silence: float = 6.0
-    """For how long a lease must have stayed the same before its holder counts as dead."""
 
 
 class Lease(Struct, kw_only=True):
@@ -65,8 +54,8 @@ class LeaseHolder(ABC, Generic[_Lease]):
     is_durable: ClassVar[bool] = False
     """Whether a claim must outlast a power cut."""
 
-    def __init__(self, store: Store | None, folder: str, times: LeaseTimes) -> None:
-        self._store, self._folder, self._times = store, folder, times
+    def __init__(self, store: Store | None, folder: str) -> None:
+        self._store, self._folder, self._times = store, folder, (store or Store).lease_times
         self._name = f"{os.urandom(8).hex()}.json"
         self._lock = threading.Lock()
         """It guards a subclass's state too."""
