@@ -13,6 +13,7 @@ from typing import Any
 from airflow_batch.pipeline.discovery import stem_of
 from airflow_batch.pipeline.documents import Document
 from airflow_batch.pipeline.includes import expand_includes
+from airflow_batch.pipeline.inputs import check_secret_defaults
 from airflow_batch.pipeline.json_text import MAX_FILE_MB, TOO_DEEP, is_too_deep, read_text
 from airflow_batch.pipeline.linking import link
 from airflow_batch.pipeline.model import Pipeline
@@ -80,6 +81,8 @@ class _Loader:
 
     def expanded(self, value: Any, name: str, text: str, problems: Problems) -> Pipeline:
         pipeline = link(value, name, self._path, text, problems, partial(self._include, (self._path.name,), problems))
+        if self._pinned is None and not problems.found:  # A run that has pinned such a file must still open.
+            check_secret_defaults(pipeline.spec, problems)
         if self._texts and not problems.found:
             pipeline = replace(expand_includes(pipeline, problems), included_texts=self._texts)
         if problems.found:
