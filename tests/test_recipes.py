@@ -206,6 +206,6 @@ def test_the_page_shows_each_recipe_as_it_is_in_dags():
     page = (DAGS.with_name("docs") / "recipes.md").read_text()
     shown = dict(re.findall(r"`dags/([\w-]+)\.pipeline\.yaml`.*?^```yaml\n(.*?)^```", page, re.M | re.S))
 
-    assert shown.keys() == {*STORIES, "monthly-orders"}
+    assert shown.keys() == {*STORIES, "monthly-orders", "order-batches", "batch-notices", "payout"}
     for name, text in shown.items():
         assert text == re.split("^tags: .*\n", (DAGS / f"{name}.pipeline.yaml").read_text(), flags=re.M)[1]

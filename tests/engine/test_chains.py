@@ -1,5 +1,6 @@
 """What a run knows of its events and its day, what it publishes, and its approvals. `tests/live` has Airflow's part."""
 
+import json
 import logging
 import random
 import re
@@ -14,7 +15,7 @@ from airflow_batch.engine.runners.local import LocalRunner, open_run, redriven
 from airflow_batch.engine.stages.approval import ApprovalRunner
 from airflow_batch.engine.state.outcomes import latest_outcome
 from airflow_batch.errors import BatchError
-from airflow_batch.pipeline import InvalidInputError, InvalidPipelineError
+from airflow_batch.pipeline import InvalidInputError, InvalidPipelineError, rebuild_pipeline
 from airflow_batch.store import open_store
 from tests.support.running import lay_out, loop, plain, redrive, run, stage, stored_run, transform
 
@@ -141,3 +142,22 @@ def test_the_log_says_what_each_stage_did_and_what_a_redrive_keeps(tmp_path, cap
         "Kept from before: make, write. To run now: last.",
         "Stage 'last' (json_transform) succeeded in N s.",
     ]
+
+
+@pytest.mark.parametrize(
+    "field",
+    [
+        {"writeOnly": True, "default": "hunter2"},
+        {"$ref": "#/$defs/secret", "default": "hunter2"},
+        {"properties": {"key": {"format": "password", "default": "hunter2"}}},
+        {"properties": {"key": {"writeOnly": True}}, "default": {"key": "hunter2"}},
+    ],
+)
+def test_a_secret_may_have_no_default_unless_a_run_has_pinned_it(tmp_path, field):
+    pipeline = {"input": {"properties": {"it": field}, "$defs": {"secret": {"writeOnly": True}}}, "stages": [COPY]}
+
+    with pytest.raises(InvalidPipelineError, match="A secret cannot have a default") as raised:
+        lay_out(pipeline, tmp_path)
+
+    assert "hunter2" not in str(raised.value)
+    assert rebuild_pipeline({"p.pipeline.json": json.dumps(pipeline)}, tmp_path / "p.pipeline.json").stages

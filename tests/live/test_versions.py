@@ -8,6 +8,7 @@ from urllib.parse import quote
 import pytest
 from playwright.sync_api import expect
 
+from airflow_batch.pipeline import find_pipelines, load_pipeline, pipeline_name
 from tests.support.airflow import ROOT, TestAirflow
 from tests.support.running import loop, stage
 from tests.support.scenes import tab
@@ -93,6 +94,28 @@ def test_the_tab_is_on_our_dags_and_from_3_4_on_no_others(airflow, runs, browser
     expect(tab_of(runs["hand_written"])).to_be_visible()
     is_on_all_dags = airflow.request("GET", "/version")["version"].startswith(("3.2", "3.3"))
     expect(tab_of(runs["foreign"])).to_be_visible(visible=is_on_all_dags)
+    page.close()
+
+
+def test_each_examples_page_and_form_load(airflow, runs, browser):  # noqa: F811
+    shutil.copytree(ROOT / "dags", airflow.dags, dirs_exist_ok=True, ignore=shutil.ignore_patterns("__pycache__"))
+    airflow.parse()
+    examples = {pipeline_name(path): load_pipeline(path) for path in find_pipelines(ROOT / "dags")}
+    page = browser.new_page(viewport={"width": 1500, "height": 1000})
+    page.set_default_timeout(PATIENCE)
+    page.context.add_cookies([{"name": "_token", "value": airflow.token("admin"), "url": airflow.url}])
+
+    for name, pipeline in examples.items():
+        # These are what the DAG's page and its form are made from.
+        details = airflow.dag(name)
+        assert details["params"].keys() == (pipeline.spec.input or {}).get("properties", {}).keys()
+        assert "invalid-pipeline" not in [tag["name"] for tag in details["tags"]], details["doc_md"]
+        assert airflow.request("GET", f"/dags/{name}/tasks")["tasks"]
+        assert airflow.request("GET", f"{airflow.url}/ui/structure/structure_data", params={"dag_id": name})["nodes"]
+    for name in ("order-batches", "batch-notices", "payout"):
+        page.goto(f"{airflow.url}/dags/{name}")
+        page.get_by_test_id("trigger-dag-button").click()
+        expect(page.get_by_role("dialog").get_by_role("button", name="Trigger", exact=True)).to_be_enabled()
     page.close()
 
 
