@@ -69,20 +69,6 @@ def variable(name: str) -> str | None:
     return text
 
 
-def is_sensitive(name: str) -> bool:
-    """Whether Airflow takes a variable of this name for a secret, as it does `api_key`."""
-    import_airflow()
-    from airflow.sdk._shared.secrets_masker import DEFAULT_SENSITIVE_FIELDS, SecretsMasker
-    from airflow.sdk.configuration import conf
-
-    # The shared masker is not set up outside Airflow's own processes.
-    masker = SecretsMasker()  # type: ignore[no-untyped-call]
-    further = filter(None, map(str.strip, conf.get("core", "sensitive_var_conn_names", fallback="").split(",")))
-    masker.sensitive_variables_fields = [*DEFAULT_SENSITIVE_FIELDS, *further]
-    masker.hide_sensitive_var_conn_fields = True
-    return bool(masker.should_hide_value_for_key(name))  # type: ignore[no-untyped-call]
-
-
 def sql_hook(conn_id: str) -> "DbApiHook":
     """The `common.sql` hook of a database connection."""
     found = connection(conn_id)

@@ -6,7 +6,8 @@ import sys
 import pytest
 
 from airflow_batch import connections
-from airflow_batch.connections import ConnectionSetupError, connection, filesystem, is_sensitive, sql_hook, variable
+from airflow_batch.connections import ConnectionSetupError, connection, filesystem, sql_hook, variable
+from airflow_batch.engine.variables import is_sensitive
 from tests.support.http_server import HttpServer
 
 

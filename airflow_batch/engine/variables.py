@@ -61,7 +61,10 @@ def variables_of(names: Iterable[str], pipeline: Pipeline, pinned: Mapping[str, 
 
 def is_sensitive(name: str) -> bool:
     if "airflow" in sys.modules or airflow_option("core", "sensitive_var_conn_names"):
-        return connections.is_sensitive(name)
+        connections.import_airflow()
+        from airflow_batch.services.operators import compat
+
+        return compat.is_sensitive(name)
     return _SENSITIVE.search(re.sub(r"\W+", "_", name.lower())) is not None
 
 

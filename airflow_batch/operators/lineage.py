@@ -126,6 +126,8 @@ def _tables(use: _Use, named_by: Callable[[SQLParser], tuple[list[Any], list[Any
     else:
         return [], []
     inputs, outputs = parser.get_metadata_from_parser(*named_by(parser), database, parser.create_namespace(database))
+    for dataset in (*inputs, *outputs):
+        dataset.name = dataset.name.removeprefix("None.")  # The parser puts that for a database that has no name.
     return inputs, outputs
 
 

@@ -1,14 +1,21 @@
-"""All that running an operator needs of Airflow beyond its public interface."""
+"""All that running operators and masking secrets need of Airflow beyond its public interface."""
 
 from typing import Any
 
-from airflow.sdk import BaseOperator
-from airflow.sdk._shared.secrets_masker import redact
+from airflow.sdk import DAG, BaseOperator
+from airflow.sdk._shared.secrets_masker import DEFAULT_SENSITIVE_FIELDS, SecretsMasker, redact
 from airflow.sdk.bases.operator import ExecutorSafeguard
+from airflow.sdk.configuration import conf
 from airflow.sdk.exceptions import DagRunTriggerException, ErrorType
-from airflow.sdk.execution_time.context import set_current_context
+from airflow.sdk.execution_time.context import set_current_context as set_current_context
 
-__all__ = ["allow_execute", "fail_deferral", "redacted", "run_conf", "set_current_context", "start_run"]
+
+def build_beside(dag: DAG, kind: type[BaseOperator], keywords: dict[str, Any]) -> BaseOperator:
+    """An operator that can read the DAG's id and time zone, without becoming one of its tasks."""
+    operator = kind.__new__(kind)
+    vars(operator)["_dag"] = dag
+    kind.__init__(operator, **keywords)
+    return operator
 
 
 def allow_execute(operator: BaseOperator) -> None:
@@ -24,6 +31,16 @@ def fail_deferral(operator: BaseOperator, reason: str | None, context: Any) -> A
 def redacted(text: str) -> str:
     """The text without the secrets that Airflow knows of, such as a connection's password."""
     return str(redact(text))
+
+
+def is_sensitive(name: str) -> bool:
+    """Whether Airflow takes a variable of this name for a secret, as it does `api_key`."""
+    # The shared masker is not set up outside Airflow's own processes.
+    masker = SecretsMasker()  # type: ignore[no-untyped-call]
+    further = filter(None, map(str.strip, conf.get("core", "sensitive_var_conn_names", fallback="").split(",")))
+    masker.sensitive_variables_fields = [*DEFAULT_SENSITIVE_FIELDS, *further]
+    masker.hide_sensitive_var_conn_fields = True
+    return bool(masker.should_hide_value_for_key(name))  # type: ignore[no-untyped-call]
 
 
 def start_run(request: DagRunTriggerException, *, reset: bool) -> bool:

@@ -13,7 +13,7 @@ from typing import Any
 from uuid import UUID
 
 import pendulum
-from airflow.sdk import BaseOperator, get_current_context
+from airflow.sdk import DAG, BaseOperator, get_current_context
 
 from airflow_batch.services.operators.errors import UnsupportedError
 
@@ -50,7 +50,7 @@ def task_context() -> Mapping[str, Any]:
     return {}
 
 
-def run_context(real: Mapping[str, Any], run: Mapping[str, Any]) -> dict[str, Any]:
+def run_context(real: Mapping[str, Any], dag: DAG, run: Mapping[str, Any]) -> dict[str, Any]:
     """What all records' contexts share. The command line has no `real` one, and makes it from the root `run`."""
     if real:
         return {key: real[key] for key in _OF_THE_RUN if key in real}
@@ -58,9 +58,10 @@ def run_context(real: Mapping[str, Any], run: Mapping[str, Any]) -> dict[str, An
     times: dict[str, Any] = {name: pendulum.parse(run[name]) if run.get(name) else None for name in names}
     started = times.pop("started_at")
     dag_run = SimpleNamespace(
-        dag_id="airflow_batch", run_id=run.get("id"), run_after=started, start_date=started, conf={}, **times
+        dag_id=dag.dag_id, run_id=run.get("id"), run_after=started, start_date=started, conf={}, **times
     )
-    shared = {"dag_run": dag_run, "run_id": dag_run.run_id} | {name: each for name, each in times.items() if each}
+    shared = {"dag": dag, "dag_run": dag_run, "run_id": dag_run.run_id}
+    shared |= {name: each for name, each in times.items() if each}
     if date := times["logical_date"]:
         shared |= {"ds": f"{date:%Y-%m-%d}", "ds_nodash": f"{date:%Y%m%d}"}
         shared |= {"ts": date.isoformat(), "ts_nodash": f"{date:%Y%m%dT%H%M%S}"}

@@ -9,11 +9,11 @@ from contextvars import copy_context
 from functools import partial
 from typing import Any
 
-from airflow.sdk import BaseOperator
+from airflow.sdk import DAG, BaseOperator
 
 from airflow_batch.services.operators.arguments import keywords_for, parameters_of
 from airflow_batch.services.operators.checks import needs_airflow
-from airflow_batch.services.operators.compat import set_current_context
+from airflow_batch.services.operators.compat import build_beside, set_current_context
 from airflow_batch.services.operators.context import CurrentContext, RecordContext, run_context, task_context
 from airflow_batch.services.operators.dag_runs import run_id_for
 from airflow_batch.services.operators.errors import UnsupportedError, classified
@@ -33,8 +33,9 @@ class OperatorStage:
         self._real_ti = self._real.get("ti")
         if self._real_ti is None and needs_airflow(kind):
             raise UnsupportedError(f"{kind.__name__} needs Airflow, and cannot run on the command line.")
-        # A DAG often names its connections there. Its other defaults are for tasks.
-        defaults = self._real["dag"].default_args if self._real else {}
+        self._dag: DAG = self._real["dag"] if self._real else DAG("airflow_batch")
+        # A DAG often names its connections in its defaults. The others are for tasks.
+        defaults = self._dag.default_args
         self._defaults = {name: value for name, value in defaults.items() if name in parameters_of(kind)}
         self._shared: dict[str, Any] | None = None
         self._log, self._connections, self._hooks = StageLog(stage_id, in_loop=in_loop), Connections(), AwsHooks()
@@ -54,7 +55,7 @@ class OperatorStage:
     async def run(self, args: Mapping[str, Any], key: str, run: Mapping[str, Any]) -> Any:
         """The output of the operator with these `args`, or `SKIPPED`. The `key` is the same when it runs again."""
         if self._shared is None:
-            self._shared = run_context(self._real, run)
+            self._shared = run_context(self._real, self._dag, run)
         on_thread = partial(self._on_thread, is_brief=bool(args.get("deferrable") or args.get("mode") == "reschedule"))
         build = partial(self._build, args, key, self._shared)
         self._running.add(execution := Execution(build, on_thread, self._hooks, run_id_for(self._name, key)))
@@ -73,7 +74,7 @@ class OperatorStage:
     def _build(self, args: Mapping[str, Any], key: str, shared: Mapping[str, Any]) -> RecordContext:
         keywords = keywords_for(self._kind, {**self._defaults, **args})
         keywords["task_id"] = f"{keywords.get('task_id', self._name)}-{key[:16]}"
-        return RecordContext(shared, self._kind(**keywords), key, self._real_ti)
+        return RecordContext(shared, build_beside(self._dag, self._kind, keywords), key, self._real_ti)
 
     async def _on_thread(self, function: Callable[[], Any], *, is_brief: bool = False) -> Any:
         async with self._few_threads if is_brief else nullcontext():

@@ -289,3 +289,51 @@ def test_a_mistake_is_an_invalid_pipeline(target, args, said, tmp_path):
 def test_starting_dag_runs_needs_airflow(tmp_path):
     with pytest.raises(BatchError, match="TriggerDagRunOperator needs Airflow"):
         run({"stages": loop(operator(TRIGGER, {"trigger_dag_id": ITEM}), items=["child"])}, tmp_path)
+
+
+def test_an_operator_sees_its_dag_and_the_runs_dates_without_joining_that_dag(tmp_path):
+    def execute(self, context):
+        ti = context["ti"]
+        ti.xcom_push("offset", self.value)
+        offset = ti.xcom_pull(key="offset", task_ids=self.task_id, dag_id=self.dag_id, map_indexes=ti.map_index)
+        return [offset, context["run_id"], self.dag.task_ids, "ds" in context]
+
+    assert each(doing(execute), tmp_path, [5])["output"] == [[5, "test", [], False]]
+    assert (
+        run({"stages": [operator(f"{STANDARD}.sensors.time:TimeSensor", {"target_time": "00:00"})]}, tmp_path) is None
+    )
+
+
+def test_an_operator_has_into_expect_a_budget_and_a_memory(tmp_path):
+    calls = []
+
+    def execute(self, context):
+        calls.append(self.value)
+        if self.value == 0:
+            raise AirflowSkipException
+        return self.value
+
+    guarded = operator(doing(execute), {"value": "{{ context.item.n }}"}, into="got", expect="output < 3", budget=9)
+    pipeline = {"stages": loop(guarded, key="n", remember=True, **TOLERANT)}
+    items = {"items": [{"n": n} for n in range(4)]}
+    assert run(pipeline, tmp_path, items, run_id="first") == [{"n": 1, "got": 1}, {"n": 2, "got": 2}]
+    assert report(tmp_path, run_id="first")["failures"][0]["type"] == "ExpectationError"
+    run(pipeline, tmp_path, items, run_id="second")
+    assert calls == [0, 1, 2, 3, 0, 3]
+
+
+def test_an_inner_loops_operator_filters_its_own_record(tmp_path):
+    def execute(self, context):
+        if self.value % 2:
+            raise AirflowSkipException
+        return self.value
+
+    inner = loop(
+        operator(doing(execute), {"value": "{{ record.value }}"}),
+        id="inner",
+        items=ITEM,
+        item_variable="n",
+        index_variable="place",
+    )
+    outer = stage("each", "foreach", {"items": [[1, 2], [3]], "loop_stages": ["inner"]})
+    assert run({"stages": [outer, *inner]}, tmp_path) == [[2], []]
