@@ -1,15 +1,18 @@
 """Reads and writes dates and times as text. Nothing here depends on the machine's time zone."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from functools import lru_cache
+from operator import attrgetter
+from typing import Any
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _DIRECTIVE = re.compile(r"%[-_0^#]*\d*[EO]?(.)", re.DOTALL)
 _TIME_DIRECTIVES = frozenset("HIMSfXczZs")
+_NUMBERS = {"Y": "year", "m": "month", "d": "day", "H": "hour", "M": "minute", "S": "second"}
 _UTC_NAMES = ("UTC", "GMT", "UT", "Z")
 _DAYS = {
     "year first": ("%Y %m %d", "%Y %b %d"),
@@ -60,6 +63,8 @@ def readings(text: str) -> dict[str, date | datetime]:
 
 def formatted(moment: datetime, form: str) -> str:
     """A time that has a zone, in a strftime format."""
+    if (quick := _with_numbers(form)) and moment.year >= 1000:
+        return quick[0] % quick[1](moment)
     if "s" in _directives(form):
         # The C library would take the time for one in the machine's zone.
         form = _replaced(form, "s", str((moment - _EPOCH) // timedelta(seconds=1)))
@@ -83,6 +88,15 @@ def instant(text: str) -> str:
 @lru_cache(maxsize=256)
 def _directives(form: str) -> frozenset[str]:
     return frozenset(_DIRECTIVE.findall(form))
+
+
+@lru_cache(maxsize=256)
+def _with_numbers(form: str) -> tuple[str, Callable[[datetime], Any]] | None:
+    """If a format has only plain numbers: a template for `%`, which is several times as fast, and its arguments."""
+    directives = re.findall("%(.?)", form)
+    if not (directives and form.isprintable() and _NUMBERS.keys() >= set(directives)):
+        return None
+    return re.sub("%.", "%02d", form), attrgetter(*map(_NUMBERS.__getitem__, directives))
 
 
 def _replaced(form: str, directive: str, text: str) -> str:

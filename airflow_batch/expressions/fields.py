@@ -1,6 +1,6 @@
 """Rewrites trees that read only some fields of a record, so that they work on a struct of just those fields."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any, TypeVar
@@ -60,16 +60,25 @@ class Fields:
             raise WholeRecordError
         return replace(pushdown, apply=_either(per_block(tree), pushdown.apply))
 
+    @property
+    def positional(self) -> list[str]:
+        """The fields that are read, in the order in which the struct takes them."""
+        return sorted(self.read, key=lambda name: name not in self._required)
+
+    def fit(self, names: Collection[str]) -> bool:
+        """Whether an object with these keys fits the struct."""
+        return self._required.issubset(names) and self.added.keys().isdisjoint(names)
+
     def struct(self) -> type[Struct]:
         """A record does not fit it if it is no object, lacks a required field, or has a key that is to be added."""
         fields: list[Any] = [
-            (attribute, Any) if name in self._required else (attribute, Any, None)
-            for name, attribute in self.read.items()
+            (self.read[name], Any) if name in self._required else (self.read[name], Any, None)
+            for name in self.positional
         ]
         fields += [(attribute, UnsetType, UNSET) for attribute in self.added.values()]
         names = {attribute: name for name, attribute in (self.read | self.added).items()}
         try:
-            return defstruct("Partial", fields, rename=names, kw_only=True, gc=False)
+            return defstruct("Partial", fields, rename=names, gc=False)
         except ValueError:  # msgspec takes no name that JSON has to escape.
             raise WholeRecordError from None
 

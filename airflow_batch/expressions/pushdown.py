@@ -10,8 +10,6 @@ from functools import partial
 from hashlib import sha256
 from typing import Any
 
-import msgspec
-
 from airflow_batch.expressions.compiler import compile_tree
 from airflow_batch.expressions.errors import ExpressionError
 from airflow_batch.expressions.folds import FOLDS
@@ -19,11 +17,11 @@ from airflow_batch.expressions.hoisting import Once, hoist, once, run
 from airflow_batch.expressions.inference import stored_source
 from airflow_batch.expressions.streams import Block
 from airflow_batch.expressions.tree import Symbol, Tree, invoke, literal, variable
-from airflow_batch.values import LazyList, decimal_json
+from airflow_batch.values import Encoder, LazyList
 
 _SEMANTICS = 2
 """Part of every key. Raise it when any expression's result changes, so that what was stored before is not used."""
-_encode = msgspec.json.Encoder(decimal_format=decimal_json).encode
+_encode = Encoder().encode
 
 
 @dataclass(frozen=True)

@@ -14,13 +14,13 @@ from pyarrow import csv
 
 from airflow_batch.formats.csv_dialect import Dialect
 from airflow_batch.formats.findings import POINT
-from airflow_batch.formats.table import Problems, Table
+from airflow_batch.formats.table import Problems, TableReader
 from airflow_batch.lists import arrays
 from airflow_batch.lists.batches import ColumnBatch
 
 _SPACES = "".join(filter(str.isspace, map(chr, range(0x3001))))
 """What `str.strip` takes away."""
-_PLAIN_NUMBER = r"^-?(?:0|[1-9][0-9]{0,9})(?:\.[0-9]+)?$"
+_DIGITS = b"-0123456789"
 _SHORT_NUMBER = 16
 """A float holds all the digits of a number with a point and so many characters."""
 _CELLS_THAT_SHOW_THE_MARK = 32
@@ -69,8 +69,8 @@ def _names(width: int) -> list[str]:
     return list(map(str, range(width)))
 
 
-def screen(table: Table, cells: Any, problems: Problems) -> None:
-    """`Table.screen`, for the few rows at which it need look."""
+def screen(table: TableReader, cells: Any, problems: Problems) -> None:
+    """`TableReader.screen`, for the few rows at which it need look."""
     columns = cells.columns
     doubtful = _is_blank(columns[0])
     for column in columns[1:]:
@@ -96,7 +96,7 @@ def _stripped(column: Any) -> Any:
     return pc.utf8_trim(column, _SPACES)
 
 
-def converted(table: Table, cells: Any, problems: Problems, decimal: str | None) -> ColumnBatch:
+def converted(table: TableReader, cells: Any, problems: Problems, decimal: str | None) -> ColumnBatch:
     """The records, less the rows that have a problem. A row with a bad cell is added to those."""
     columns = {
         name: _converted(table, column, name, problems, decimal)
@@ -109,7 +109,7 @@ def converted(table: Table, cells: Any, problems: Problems, decimal: str | None)
     return batch.filter(pc.invert(pc.is_in(pa.arange(0, len(batch)), pa.array(problems, pa.int64()))))
 
 
-def _converted(table: Table, column: Any, name: str, problems: Problems, decimal: str | None) -> Any:
+def _converted(table: TableReader, column: Any, name: str, problems: Problems, decimal: str | None) -> Any:
     cells = table.cells.get(name)
     if cells is None:
         return _with_nulls(column, _stripped(column), table.null_values) if table.null_values else column
@@ -135,11 +135,10 @@ def _with_nulls(column: Any, compared: Any, nulls: frozenset[str]) -> Any:
 
 
 def _integers(texts: Any) -> Any:
-    """None unless each is spelt in the one plain way. Arrow would also take 0x10."""
-    if b"." not in arrays.content(texts):  # To fail, a cast takes far longer than to succeed.
+    """None unless each is made of digits, with or without a minus. Arrow would also take 0x10."""
+    if not arrays.content(texts).translate(None, _DIGITS):
         with suppress(pa.ArrowInvalid):
-            if arrays.every(pc.equal((numbers := texts.cast(pa.int64())).cast(pa.string()), texts)):
-                return numbers
+            return texts.cast(pa.int64())
     return None
 
 
@@ -149,23 +148,26 @@ def _lacks_groups(texts: Any) -> bool:
 
 def _numbers(texts: Any) -> Any:
     """None unless each is plainly spelt, and a float holds all its digits."""
-    if not arrays.every(pc.match_substring_regex(texts, _PLAIN_NUMBER)):
+    points = arrays.content(texts).translate(None, _DIGITS)
+    if points.strip(b".") or arrays.some(pc.ends_with(texts, ".")):
         return None
-    floats = texts.cast(pa.float64())
+    try:
+        floats = texts.cast(pa.float64())
+    except pa.ArrowInvalid:
+        return None
     is_long = pc.greater(pc.binary_length(texts), _SHORT_NUMBER)
     if arrays.some(is_long) and not floats.filter(is_long).cast(pa.string()).equals(texts.filter(is_long)):
         return None
     if not arrays.is_spelt_as_in_python(floats):
         return None
-    if arrays.content(texts).count(b".") == len(texts) - texts.null_count:
+    if len(points) == len(texts) - texts.null_count:
         return floats
-    if arrays.some(pc.equal(texts, "-0")):
-        return None
     # A number without a point is an integer, which an array of floats could not tell.
-    return pc.if_else(pc.match_substring(texts, "."), arrays.texts_of(floats), texts).view(arrays.JSON)
+    integers = floats.cast(pa.int64(), safe=False).cast(pa.string())
+    return pc.if_else(pc.match_substring(texts, "."), arrays.texts_of(floats), integers).view(arrays.JSON)
 
 
-def _by_python(table: Table, column: Any, name: str, problems: Problems) -> Any:
+def _by_python(table: TableReader, column: Any, name: str, problems: Problems) -> Any:
     """Distinct cells keep the order of their first appearance, so the same ones show the column's conventions."""
     coded = column.dictionary_encode()
     bad: Problems = {}

@@ -11,6 +11,7 @@ from msgspec.structs import astuple
 from airflow_batch.formats.options import WriteOptions
 from airflow_batch.formats.records import column_blocks, columns_in, rows_in, table_parts, write_in_one_pass
 from airflow_batch.formats.records import settled_table as settled
+from airflow_batch.lists.parts import Part, side_by_side
 from airflow_batch.lists.stored import StoredList
 from airflow_batch.values import NUMBERS, decode, encode, encode_lines, to_text
 
@@ -35,22 +36,23 @@ def _write(data: Any, stream: BinaryIO, options: WriteOptions) -> int:
     names, speller, count = tuple(columns), _Speller(options), 0
     stream.write(speller.rows([[name] for name in names]))
     if isinstance(data, StoredList) and not any(columns.values()):
-        for lines in table_parts(data, names, options.has_every_key):
-            if not isinstance(lines, bytes):
-                stream.write(speller.rows_from_arrays(list(map(lines.column, names))))
-                count += len(lines)
-                continue
-            if rows := rows_in(lines, names, (Raw,) * len(names), options.has_every_key):
-                stream.write(speller.rows_from_json(list(map(astuple, rows))))
-            else:
-                stream.write(speller.rows(columns_in(lines, names, options.has_every_key, count)))
-            count += len(rows) if rows else lines.count(b"\n")
+
+        def spelt(part: Part) -> tuple[bytes, int]:
+            if not isinstance(part, bytes):
+                return speller.rows_from_arrays(list(map(part.column, names))), len(part)
+            if rows := rows_in(part, names, (Raw,) * len(names), options.has_every_key):
+                return speller.rows_from_json(list(map(astuple, rows))), len(rows)
+            return speller.rows(columns_in(part, names, options.has_every_key, count)), part.count(b"\n")
+
+        for text, length in side_by_side(spelt, table_parts(data, names, options.has_every_key)):
+            stream.write(text)
+            count += length
     else:
         for block in column_blocks(data, columns, options.has_every_key):
             stream.write(speller.rows(block))
             count += len(block[0])
-    if speller.escaped:
-        log.info("Cells that a spreadsheet would run as formulas, and that got a leading ': %s", f"{speller.escaped:,}")
+    if escaped := sum(speller.escaped):
+        log.info("Cells that a spreadsheet would run as formulas, and that got a leading ': %s", f"{escaped:,}")
     return count
 
 
@@ -62,7 +64,8 @@ class _Speller:
         self._specials = (self._separator, '"', "\r", "\n")
         self._needs_quotes = re.compile(f"[{''.join(self._specials)}]").search
         self._escapes_formulas = options.escape_formulas
-        self.escaped = 0
+        self.escaped: list[int] = []
+        """How many cells of each block got a quote. Several threads may add to it."""
 
     def rows(self, columns: Sequence[list[Any]]) -> bytes:
         return self._joined(list(map(self._cells, columns)))
@@ -128,7 +131,7 @@ class _Speller:
         if kinds != {str}:
             values = ["" if value is None else to_text(value) for value in values]
         if self._escapes_formulas and _MAY_HOLD_A_FORMULA.search("\n".join(["", *values])):
-            self.escaped += sum(1 for value in values if _FORMULA.match(value))
+            self.escaped.append(sum(1 for value in values if _FORMULA.match(value)))
             values = [f"'{value}" if _FORMULA.match(value) else value for value in values]
         if any(map("".join(values).__contains__, self._specials)):
             needs_quotes = self._needs_quotes

@@ -17,7 +17,7 @@ from airflow_batch.formats.csv_layout import Layout, detect_layout, dialect_of
 from airflow_batch.formats.files import File, FileError
 from airflow_batch.formats.headers import MAX_COLUMNS, is_blank
 from airflow_batch.formats.options import Part, ReadOptions
-from airflow_batch.formats.table import Problems, Table
+from airflow_batch.formats.table import Problems, TableReader
 from airflow_batch.formats.text import Lines, count_lines, decoded, even_cuts, spans
 from airflow_batch.settings import MB
 
@@ -90,7 +90,7 @@ class _Reader:
         # Spreadsheets save their empty rows without quotes. One with its first cell quoted is a record of nulls.
         self._null_record = '""' + layout["delimiter"] * (self._width - 1)
         # Where cells are divided by semicolons, that is often because the comma is the decimal mark.
-        self.table = Table(lines.file.path, layout["names"], options, trusts_point=layout["delimiter"] != ";")
+        self.table = TableReader(lines.file.path, layout["names"], options, trusts_point=layout["delimiter"] != ";")
         self._passed = 0
         """The lines before the rows in hand. More may have been read, if a row is unfinished."""
 

@@ -17,7 +17,7 @@ from airflow_batch.formats.chunk import Chunk
 from airflow_batch.formats.files import File, FileError
 from airflow_batch.formats.headers import find_header
 from airflow_batch.formats.options import Part, ReadOptions
-from airflow_batch.formats.table import Problems, Table
+from airflow_batch.formats.table import Problems, TableReader
 from airflow_batch.lists import arrays
 from airflow_batch.lists.batches import ColumnBatch
 from airflow_batch.settings import MB
@@ -31,6 +31,7 @@ _ALREADY = {
     "number": ("integer", "decimal", "number"),
     "boolean": ("boolean",),
     "date": ("date", "timestamp", "timestamptz"),
+    "datetime": ("timestamp", "timestamptz"),
 }
 """For each declared type, the stored types whose values are of that type already."""
 
@@ -108,7 +109,7 @@ class _Reader:
         if options.columns or len(set(self._names)) < len(self._names):
             _, names = find_header([self._names, self._names], replace(options, header=True), path)
             self._names = [name or "" for name in names]
-        self.table = Table(path, list(self._names), options)
+        self.table = TableReader(path, list(self._names), options)
         declared = options.columns or {}
         self.stored = {
             name: column

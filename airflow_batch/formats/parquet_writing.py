@@ -10,10 +10,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from msgspec import Raw
 
-from airflow_batch.columns import Column
 from airflow_batch.formats.arrow_types import to_array
 from airflow_batch.formats.options import WriteOptions
-from airflow_batch.formats.parquet_schema import Shape, shape_of
+from airflow_batch.formats.parquet_schema import Shape, shapes_of
 from airflow_batch.formats.records import (
     column_blocks,
     columns_in,
@@ -43,7 +42,7 @@ def settled(data: Any, options: WriteOptions) -> WriteOptions:
         return options
     options, known = settled_table(data := _plain(data), options), known_columns(data)
     columns = options.columns or {}
-    shapes = {name: shape_of(name, kind, known.get(name, Column())) for name, kind in columns.items()}
+    shapes = shapes_of(columns, known)
 
     def survey(names: list[str]) -> None:
         for block in column_blocks(data, {name: columns[name] for name in names}):

@@ -127,7 +127,7 @@ class _FirstRecords(LazyList):
 def column_blocks(data: Any, columns: Declared, has_every_key: bool = False) -> Iterator[list[list[Any]]]:
     """Block by block, the values of each column, as its declared type. A missing key is null."""
     names, start = tuple(columns), 0
-    cells = {name: Cells(kind) for name, kind in columns.items() if kind}
+    cells = {name: Cells(kind, reads_currency=False) for name, kind in columns.items() if kind}
     parts: Iterator[Any] = table_parts(data, names, has_every_key) if isinstance(data, StoredList) else _objects(data)
     for part in parts if names else ():
         if isinstance(part, bytes):

@@ -30,7 +30,7 @@ _TOTALS = {
 }
 
 
-class Table:
+class TableReader:
     def __init__(self, path: str, names: Names, options: ReadOptions, trusts_point: bool = True) -> None:
         self._path, self.names, self.trusts_point = path, names, trusts_point
         self.cells: dict[str | None, Cells] = {

@@ -11,7 +11,7 @@ from typing import Any
 
 import python_calamine as calamine
 from lxml import etree
-from xlsxwriter.utility import xl_cell_to_rowcol
+from xlsxwriter.utility import xl_cell_to_rowcol, xl_col_to_name
 
 from airflow_batch.columns import Column
 from airflow_batch.errors import LimitError, did_you_mean
@@ -20,7 +20,7 @@ from airflow_batch.formats.files import File, FileError
 from airflow_batch.formats.foreign import to_json
 from airflow_batch.formats.headers import SAMPLE_ROWS, Names, best_header, find_header, is_blank
 from airflow_batch.formats.options import Part, ReadOptions
-from airflow_batch.formats.table import Problems, Table
+from airflow_batch.formats.table import Problems, TableReader
 from airflow_batch.formats.xlsx_markup import Markup, read_markup
 from airflow_batch.settings import MB
 from airflow_batch.values import to_text
@@ -34,6 +34,7 @@ _DAMAGE = (calamine.CalamineError, zipfile.BadZipFile, zlib.error, EOFError, Not
 _UNCALCULATED = calamine.CellError(calamine.CellErrorType.Other, "=")
 """Stands for a formula whose result is not in the file."""
 _CHUNK_CELLS = 4096
+_DIMENSION = re.compile(rb'<dimension ref="[A-Z]+\d+:([A-Z]{1,2})([1-9]\d{0,6})"')
 _FILLED_CELL = re.compile(rb"""<(?:\w+:)?c\s[^<>]*?\br\s*=\s*["']([A-Za-z]+)(\d{1,10})["'][^<>]*+(?<!/)>""")
 
 _Row = tuple[int, list[Any]]
@@ -62,7 +63,7 @@ def read(file: File, options: ReadOptions, part: Part) -> Iterator[Chunk]:
     skipped, names = find_header(_texts_of(head), options, file.path)
     names = _fitted(names, sheet, file.path)
     # A number that a sheet holds as text was typed by someone whose decimal mark is unknown.
-    table = Table(file.path, names, options, trusts_point=False)
+    table = TableReader(file.path, names, options, trusts_point=False)
     are_strings = [(options.columns or {}).get(name or "") == "string" for name in names]
     rows = _as_shown(sheet, head[skipped - 1][0] if skipped else 0, markup, are_strings)
     while block := list(islice(rows, _CHUNK_CELLS // (len(names) + 1) + 1)):
@@ -83,8 +84,31 @@ def _checked_content(file: File) -> bytes:
             if member.flag_bits & 1:
                 raise zipfile.BadZipFile("it is encrypted")
             with archive.open(member) as xml:
-                _check_extent(xml, file.path)
+                if not _keeps_to_its_dimension(xml):
+                    xml.seek(0)
+                    _check_extent(xml, file.path)
     return content
+
+
+def _keeps_to_its_dimension(xml: Any) -> bool:
+    """Whether a sheet states a size within the limit, and no cell lies far outside. That is quicker than measuring."""
+    if not (stated := _DIMENSION.search(block := xml.read(MB))):
+        return False
+    width, digits = xl_cell_to_rowcol(f"{stated[1].decode()}1")[1] + 1, stated[2]
+    # The rows are rounded up, as from 4123 to 4999, which a pattern can tell.
+    if width * (int(digits[:1]) + 1) * 10 ** (len(digits) - 1) > MAX_CELLS:
+        return False
+    last, rest = stated[1], len(digits) - 1
+    columns = b"[A-%b]" % last if len(last) == 1 else b"(?:[A-Z]|%b)" % b"|".join(_two_letters(width))
+    rows = rb"(?:[1-%b]\d{%d}|\d{0,%d})" % (digits[:1], rest, rest)
+    outside, tail = re.compile(rb"""r\s*=\s*["'](?!%b%b["'])[A-Za-z]+\d+["']""" % (columns, rows)), b""
+    while block and not outside.search(tail + block):
+        tail, block = block[-1024:], xml.read(MB)
+    return not block
+
+
+def _two_letters(width: int) -> Iterator[bytes]:
+    return (xl_col_to_name(column).encode() for column in range(26, width))
 
 
 def _check_extent(xml: Any, path: str) -> None:
@@ -198,7 +222,7 @@ def _text(cell: Any) -> str:
     return cell.value if type(cell) is calamine.CellError else to_text(to_json(cell))
 
 
-def _chunk(rows: list[_Row], table: Table) -> Chunk:
+def _chunk(rows: list[_Row], table: TableReader) -> Chunk:
     problems: Problems = {}
     columns: list[Sequence[Any]] = []
     texts: list[Sequence[str]] = []
@@ -216,7 +240,7 @@ def _chunk(rows: list[_Row], table: Table) -> Chunk:
     return table.chunk(columns, problems, place, is_text=False)
 
 
-def _without_error(cell: Any, index: int, table: Table, problems: Problems) -> Any:
+def _without_error(cell: Any, index: int, table: TableReader, problems: Problems) -> Any:
     if type(cell) is not calamine.CellError:
         return cell
     if cell is _UNCALCULATED:

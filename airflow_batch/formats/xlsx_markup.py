@@ -13,7 +13,7 @@ from xlsxwriter.utility import xl_cell_to_rowcol
 from airflow_batch.settings import MB
 
 _CELL = rb"""<(?:\w+:)?c\s(?=[^<>]*?\br=["']([A-Z]{1,3}\d{1,7})["'])"""
-_FORMULA_TAG = re.compile(rb"[<:]f[\s/>]")
+_FORMULA_TAG = re.compile(rb"f(?<=[<:]f)[\s/>]")  # A search is far quicker if it starts with a fixed byte.
 _FORMULA_CELL = re.compile(
     _CELL + rb"([^<>]*+)>\s*<(?:\w+:)?f\b[^<>]*+>(?:[^<]*+</(?:\w+:)?f>)?\s*(<(?:\w+:)?v\b[^<>]*+>([^<]*+))?"
 )

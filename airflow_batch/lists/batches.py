@@ -1,6 +1,6 @@
 """Records that are held as Arrow columns. Importing this module imports pyarrow."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -14,6 +14,7 @@ from airflow_batch.lists.parts import Part, PartedList
 from airflow_batch.values import blocks_of, decode_lines, encode
 
 _DIGITS_OF_A_FLOAT = 15
+_TEXTS = (pa.string().id, arrays.JSON.id)
 
 
 class ColumnBatch(PartedList):
@@ -30,6 +31,11 @@ class ColumnBatch(PartedList):
     @classmethod
     def of(cls, names: Sequence[str], columns: Sequence[Any]) -> "ColumnBatch":
         return cls(pa.RecordBatch.from_arrays(list(columns), list(names)))
+
+    @classmethod
+    def concatenated(cls, batches: list["ColumnBatch"]) -> "ColumnBatch":
+        """One batch for several that have the same schema."""
+        return batches[0] if len(batches) == 1 else cls(pa.concat_batches([batch.arrow for batch in batches]))
 
     @classmethod
     def deserialized(cls, schema: bytes, body: bytes) -> "ColumnBatch":
@@ -71,8 +77,8 @@ class ColumnBatch(PartedList):
     def size(self) -> int:
         """A lower bound of the bytes of `json_lines`."""
         size = len(self) * (sum(len(name) + len('"":,') for name in self.names) + len("}\n"))
-        for column in self.arrow.columns:
-            start, stop = arrays.bounds(column) if column.type in (pa.string(), arrays.JSON) else (0, len(self))
+        for place, kind in enumerate(self.arrow.schema.types):
+            start, stop = arrays.bounds(self.arrow.column(place)) if kind.id in _TEXTS else (0, len(self))
             size += stop - start
         return size
 
@@ -120,6 +126,14 @@ class ColumnBatch(PartedList):
 
     def filter(self, flags: Any) -> "ColumnBatch":
         return ColumnBatch(self.arrow.filter(flags))
+
+    def compress(self, flags: bytes | bytearray) -> "ColumnBatch":
+        """The records whose byte is not 0."""
+        return self.filter(pa.Array.from_buffers(pa.uint8(), len(flags), [None, pa.py_buffer(flags)]).cast(pa.bool_()))
+
+    def with_values(self, added: Mapping[str, Block]) -> "ColumnBatch":
+        """The batch with further keys, and the JSON values of each."""
+        return ColumnBatch.of([*self.names, *added], [*self.arrow.columns, *map(arrays.array_of, added.values())])
 
     def with_column(self, name: str, column: Any) -> "ColumnBatch":
         """As with a key of an object, a column that is already there keeps its place."""

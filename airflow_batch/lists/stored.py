@@ -1,20 +1,24 @@
 """Reading a stored list."""
 
 import struct
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from io import SEEK_CUR, BufferedWriter, BytesIO, FileIO
 from itertools import compress
-from typing import Any, BinaryIO, TypeVar, cast
+from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar, cast
 
 from msgspec import Struct
 
 from airflow_batch.columns import Columns
-from airflow_batch.lists.parts import Part, PartedList, lines_in
+from airflow_batch.lists.parts import Part, PartedList, lines_in, side_by_side
 from airflow_batch.settings import MB
 from airflow_batch.store import Store
 from airflow_batch.store.copying import copy_in_kernel, start_writeback
 from airflow_batch.store.local import LocalStore
 from airflow_batch.values import FLOAT_DECODER, decode, decode_lines
+
+if TYPE_CHECKING:
+    from airflow_batch.lists.batches import ColumnBatch
 
 BLOCK_BYTES = 32 * 1024
 """Small enough for a decoded block to stay in the CPU's cache while every stage passes over it."""
@@ -25,7 +29,7 @@ FRAME = struct.Struct("<QQQ")
 Those two are Arrow's IPC messages. Without a schema, the body is JSON Lines.
 """
 
-_WIDE_BYTES = 1024
+_WIDE_BYTES, _MOST_ROWS = 1024, 2048
 _Block = TypeVar("_Block", bound=Sequence[Any])
 
 
@@ -70,6 +74,16 @@ def _part(schema: bytes, body: bytes, start: int) -> Part:
 
     batch = ColumnBatch.deserialized(schema, body)
     return batch.slice(start, len(batch)) if start else batch
+
+
+class BlockDecoder(ABC):
+    """In the place of `decode_block`, for a reader that also takes columns as they are."""
+
+    @abstractmethod
+    def __call__(self, lines: bytes, short_numbers: bool) -> Sequence[Any]: ...
+
+    @abstractmethod
+    def of_batch(self, batch: "ColumnBatch") -> Sequence[Any]: ...
 
 
 class UndecodedItems(Sequence[Any]):
@@ -124,11 +138,14 @@ class StoredList(PartedList):
                 # Of wide records, so few would make a block that its own costs showed.
                 size = 4 * BLOCK_BYTES if segment.size > _WIDE_BYTES * segment.count else BLOCK_BYTES
                 position = start if segment.frame_bytes else 0
-                for lines in self._read(segment, size, position):
-                    if position < start and position + (count := lines.count(b"\n")) <= start:
+                for part in self._cut(segment, size, position, keeps_batches=isinstance(decode, BlockDecoder)):
+                    if not isinstance(part, bytes):
+                        block = cast(_Block, cast(BlockDecoder, decode).of_batch(part))
+                    elif position < start and position + (count := part.count(b"\n")) <= start:
                         position += count
                         continue
-                    block = decode(lines, segment.short_numbers)
+                    else:
+                        block = decode(part, segment.short_numbers)
                     first, position = position, position + len(block)
                     is_whole = start <= first and position <= stop
                     yield block if is_whole else cast(_Block, block[max(start - first, 0) : stop - first])
@@ -142,7 +159,7 @@ class StoredList(PartedList):
 
     def parts(self) -> Iterator[Part]:
         for segment in self.segments:
-            yield from self._frames(segment) if segment.frame_bytes else self._read(segment, MB // 4)
+            yield from self._parts(segment)
 
     def copy_to(self, stream: BinaryIO) -> None:
         """Writes the list as JSON Lines. From one local file to another, they need not pass through this process."""
@@ -153,7 +170,7 @@ class StoredList(PartedList):
             is_lines = not (segment.source or segment.frame_bytes)
             if not (is_lines and is_local and copy_in_kernel(path, segment.size, stream)):
                 size = 0
-                for lines in self._read(segment, MB // 4):
+                for lines in side_by_side(lines_in, self._parts(segment)):
                     stream.write(lines)
                     size += len(lines)
                 if is_file:
@@ -168,12 +185,24 @@ class StoredList(PartedList):
             return StoredList(self.store, (segment.lists[key] for segment in self.segments))
         return None
 
-    def _read(self, segment: Segment, size: int, start: int = 0) -> Iterator[bytes]:
-        """The lines in pieces of about this size. Only in a file of frames can they `start` after the first."""
+    def _parts(self, segment: Segment) -> Iterator[Part]:
+        return self._frames(segment) if segment.frame_bytes else self._lines(segment, MB // 4)
+
+    def _read(self, segment: Segment, size: int) -> Iterator[bytes]:
+        return map(lines_in, self._cut(segment, size))
+
+    def _cut(self, segment: Segment, size: int, start: int = 0, keeps_batches: bool = False) -> Iterator[Part]:
+        """The items in parts of about this size. Only in a file of frames can they `start` after the first."""
         if not segment.frame_bytes:
             yield from self._lines(segment, size)
             return
-        for stream in map(BytesIO, map(lines_in, self._frames(segment, start))):
+        for part in self._frames(segment, start):
+            if keeps_batches and not isinstance(part, bytes):
+                # Few of their fields are decoded, so more of them fit the cache.
+                step = max(min(8 * size * len(part) // part.size, _MOST_ROWS), 1)
+                yield from (part.slice(first, first + step) for first in range(0, len(part), step))
+                continue
+            stream = BytesIO(lines_in(part))
             while lines := stream.read(size) + stream.readline():
                 yield lines
 

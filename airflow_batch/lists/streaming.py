@@ -3,9 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
-import msgspec
-
-from airflow_batch.values import LazyList, decimal_json, encode
+from airflow_batch.values import Encoder, LazyList, encode
 
 
 class _NotPlainError(Exception):
@@ -16,7 +14,7 @@ def _refuse(value: Any) -> NoReturn:
     raise _NotPlainError if isinstance(value, LazyList) else TypeError(f"JSON cannot hold {type(value).__name__}")
 
 
-_plain_encoder = msgspec.json.Encoder(enc_hook=_refuse, decimal_format=decimal_json)
+_plain_encoder = Encoder(_refuse)
 
 
 def plain_json(value: Any) -> bytes | None:

@@ -36,6 +36,7 @@ INLINE_BYTES = 64 * 1024
 """A list up to this size travels as a plain value."""
 SEGMENT_BYTES = 64 * MB
 """Bounds what a reader must skip to reach an item."""
+_BATCH_BLOCKS = 32
 _SPARSE = 4
 """A filter that keeps less than one item in so many has them copied, or its readers would mostly read to skip."""
 
@@ -68,6 +69,9 @@ class SegmentWriter:
         self._stem = f"{folder}/{os.urandom(8).hex()}"
         self._pending: PendingFile | None = None
         self._short_numbers, self._keeps_flags = True, False
+        self._batches: list[ColumnBatch] = []
+        """Small ones that wait to be written as one, since a batch has a fixed cost for each of its readers."""
+        self._batches_size = 0
         self._folds: dict[str, tuple[FoldPushdown, list[Any]]] = {
             pushdown.key: (pushdown, []) for pushdown in pushdowns.folds
         }
@@ -79,6 +83,7 @@ class SegmentWriter:
     def add(self, block: list[Any], encode: Callable[[list[Any]], tuple[bytes, bool]] = encode_block) -> None:
         """`encode` is the last to see the items, so it may change them."""
         if block:
+            self._write_batches()
             self._push_down(block)
             lines, short_numbers = encode(block)
             self._write(lines, len(block), short_numbers)
@@ -86,6 +91,7 @@ class SegmentWriter:
     def add_lines(self, lines: bytes, count: int, short_numbers: bool = False) -> None:
         """`short_numbers` promises that floats hold all the numbers, which saves searching for long ones."""
         if count:
+            self._write_batches()
             short_numbers = short_numbers or floats_suffice(lines)
             if self._folds or self._lists:
                 self._push_down((FLOAT_DECODER if short_numbers else EXACT_DECODER).decode_lines(lines))
@@ -100,12 +106,16 @@ class SegmentWriter:
         if not self.takes_batches:
             self.add_lines(batch.json_lines(), len(batch), batch.short_numbers)
         elif batch:
-            self._push_down_batch(batch)
-            schema, body = batch.serialized()
-            self._store_bytes(body, len(batch), batch.size, batch.short_numbers, schema.to_pybytes())
+            if self._batches and batch.arrow.schema != self._batches[0].arrow.schema:
+                self._write_batches()
+            self._batches.append(batch)
+            self._batches_size += batch.size
+            if self._batches_size >= _BATCH_BLOCKS * BLOCK_BYTES:
+                self._write_batches()
 
     def finish(self, source: Segment | None = None) -> Segment:
         """`source` is the segment that a pushdown's writer was fed from."""
+        self._write_batches()
         if self._pending:
             self._pending.publish()
             self._pending = None
@@ -139,6 +149,14 @@ class SegmentWriter:
             each_line = split_lines(lines)
             for writer in filters:
                 writer.write_kept(each_line, short_numbers, may_flag=not self._frame_bytes)
+
+    def _write_batches(self) -> None:
+        if self._batches:
+            batch = self._batches[0].concatenated(self._batches)
+            self._batches, self._batches_size = [], 0
+            self._push_down_batch(batch)
+            schema, body = batch.serialized()
+            self._store_bytes(body, len(batch), batch.size, batch.short_numbers, schema.to_pybytes())
 
     def _store_bytes(self, data: bytes, count: int, size: int, short_numbers: bool, schema: bytes = b"") -> None:
         head = b""
@@ -198,6 +216,7 @@ class _FilterWriter(SegmentWriter):
     """How many items came before the first block of which any was kept."""
 
     def keep(self, block: list[Any], flags: list[bool]) -> None:
+        self._write_batches()
         self._flags = bytes(flags)
         if kept := list(compress(block, flags)):
             self._push_down(kept)

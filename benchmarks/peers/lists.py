@@ -23,7 +23,7 @@ _SHAPES = {
 }
 
 
-def _connect() -> Any:
+def connect() -> Any:
     import duckdb
 
     connection = duckdb.connect(config={"autoinstall_known_extensions": False})
@@ -36,7 +36,7 @@ def generated(folder: Path, shape: str, count: int) -> Path:
     path = folder / f"{count}-{shape}.jsonl"
     if not path.exists():
         draft = path.with_name(f"draft-{path.name}")
-        _connect().execute(f"COPY ({_SHAPES[shape]}) TO $path (FORMAT json)", {"count": count, "path": str(draft)})
+        connect().execute(f"COPY ({_SHAPES[shape]}) TO $path (FORMAT json)", {"count": count, "path": str(draft)})
         draft.rename(path)
     return path
 
@@ -57,7 +57,7 @@ def join_with_json(sales: str, customers: str) -> int:
 
 
 def _to_file(query: str, **paths: str) -> int:
-    return int(_connect().execute(f"COPY ({query}) TO 'out/result.jsonl' (FORMAT json)", paths).fetchone()[0])
+    return int(connect().execute(f"COPY ({query}) TO 'out/result.jsonl' (FORMAT json)", paths).fetchone()[0])
 
 
 def sort_with_duckdb(sales: str) -> int:
@@ -75,7 +75,7 @@ def join_with_duckdb(sales: str, customers: str) -> int:
 
 def answer(query: str, sales: str, customers: str) -> list[Any]:
     """One row of DuckDB's, against which a result that is too large to compare whole is checked."""
-    connection = _connect()
+    connection = connect()
     connection.read_json(sales).create_view("sales")
     connection.read_json(customers).create_view("customers")
     return list(connection.execute(query).fetchone())

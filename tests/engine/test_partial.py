@@ -125,13 +125,13 @@ def history(folder, pipeline, files):
 @pytest.fixture
 def blocks(monkeypatch):
     """For each block that a loop has tried to decode in part, whether it fitted."""
-    fitted, original = [], PartialCodec.decode
+    fitted, original = [], PartialCodec.__call__
 
     def spy(*arguments):
-        fitted.append(type(block := original(*arguments)) is PartialRecords)
+        fitted.append(isinstance(block := original(*arguments), PartialRecords))
         return block
 
-    monkeypatch.setattr(PartialCodec, "decode", spy)
+    monkeypatch.setattr(PartialCodec, "__call__", spy)
     return fitted
 
 

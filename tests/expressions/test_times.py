@@ -6,6 +6,7 @@ from random import Random
 
 import pytest
 
+from airflow_batch import dates
 from airflow_batch.expressions import InvalidValueError, compile_expression, search
 from tests.support.expressions import Blocks
 
@@ -73,3 +74,10 @@ def test_examples(text, expected):
 def test_mistakes(text, message):
     with pytest.raises(InvalidValueError, match=message):
         search(text, {})
+
+
+@pytest.mark.parametrize("form", ["%Y", "%d/%m/%Y %H:%M:%S", "é%m\n%d", "%Y%%", "%d %b", "100%", "plain"])
+@pytest.mark.parametrize("year", [999, 2026])
+def test_a_format_of_plain_numbers_gives_what_strftime_does(form, year):
+    moment = datetime(year, 1, 2, 3, 4, 5, tzinfo=UTC)
+    assert dates.formatted(moment, form) == moment.strftime(form)

@@ -63,6 +63,17 @@ def test_a_sparse_sheet_is_refused_before_it_is_loaded(tmp_path):
         read(save(tmp_path / "a.xlsx", Data={"A1": "a", "XFD1048576": "b"}))
 
 
+@pytest.mark.parametrize("stray", ["XFD1048576", "AB999999", "xfd1048576", "A99999999"])
+def test_a_stray_cell_is_found_whatever_size_the_sheet_states(tmp_path, stray):
+    with zipfile.ZipFile(save(tmp_path / "a.xlsx", Data={"A1": "ab", "A2": "cd"})) as book:
+        parts = {name: book.read(name) for name in book.namelist()}
+    with zipfile.ZipFile(tmp_path / "b.xlsx", "w") as book:
+        for name, content in parts.items():
+            book.writestr(name, content.replace(b'<c r="B2"', b'<c r="%b"' % stray.encode()))
+    with pytest.raises(LimitError, match="stray cells"):
+        read(tmp_path / "b.xlsx")
+
+
 def test_a_bomb_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(xlsx, "MAX_UNPACKED", 100_000)
     with zipfile.ZipFile(tmp_path / "a.xlsx", "w", zipfile.ZIP_DEFLATED) as archive:

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import json
 import os
 from contextlib import contextmanager
 from datetime import UTC, date, datetime
@@ -24,7 +25,7 @@ from airflow_batch.settings import settings
 from airflow_batch.store import open_store
 from airflow_batch.values import encode, encode_lines
 from tests.support.files import context, cut_small
-from tests.support.running import loop, report, run, stage, stored_run, transform
+from tests.support.running import loop, redrive, report, run, stage, stored_run, transform
 
 SEEDS = int(os.environ.get("SEEDS", 0))
 """Set it for a longer search."""
@@ -46,12 +47,10 @@ WORDS = [
     "\0",
 ]
 MOMENTS = ["2026-01-01T12:00:00Z", "2026-01-01T13:00:00+01:00", "2026-01-01T12:30:00+02:00", "2026-01-02 08:00:00Z"]
+ODD_NUMBERS = "4 -0 -0.0 1.250 1e3 5. -.5 007.5 00 1- 1.2.3 0.000001 0.30000000000000004 0.10000000000000000001 x $5"
 CELLS = {
     "integer": (["0", "7", "-12", "9007199254740993"], ["", "007", "+1", "-0", " 3", "0x10", "1,000", "2.0", "9" * 20]),
-    "number": (
-        ["1.5", "12.50", "-0.25", "3.0", "0.1", "999999999.999999"],
-        ["", "4", "-0", "-0.0", "1.250", "1e3", "0.000001", "0.30000000000000004", "0.10000000000000000001", ".5", "x"],
-    ),
+    "number": (["1.5", "12.50", "-0.25", "3.0", "0.1", "999999999.999999"], ["", *ODD_NUMBERS.split()]),
     "boolean": (["true", "false"], ["", "Y", "0", "maybe"]),
     "date": (["2026-01-31", "2025-12-01"], ["", "31 Jan 2026", "2026-02-30", "2026-01-31 09:30:00"]),
     "string": (WORDS[:2], [*WORDS, "\u2003wide\x1f", *MOMENTS]),
@@ -154,7 +153,8 @@ def table_file(random, folder):
         with (folder / "t.csv").open("w", newline="") as file:
             csv.writer(file).writerows([["n", *header], *([n, *row] for n, row in enumerate(rows))])
         columns = {name: kind for name, kind in kinds.items() if kind} | {"n": "integer"}
-        return {"path": str(folder / "t.csv"), "columns": columns, "max_failed_records": -1}
+        config = random.choice([{}, {"path_as": "source"}])
+        return {"path": str(folder / "t.csv"), "columns": columns, "max_failed_records": -1, **config}
     columns = {"n": pa.array(range(900))}
     for name, choices in (("a", list(ARROW_CELLS)), ("b", list(ARROW_CELLS)), ("c", list(ARROW_CELLS)[:6])):
         cells = ARROW_CELLS[kind := random.choice(choices)]
@@ -185,7 +185,17 @@ def some_stage(random, name, items):
             return [stage(name, "aggregate", {"items": items, "group_by": {"a": key}, "metrics": metrics})]
         case "loop":
             body = [
-                transform(f"{name}_add", random.choice(["merge(@, {d: n * 2, e: [a]})", "merge(@, {d: 9 / (n % 50)})"]))
+                transform(
+                    f"{name}_add",
+                    random.choice(
+                        [
+                            "merge(@, {d: n * 2, e: [a]})",
+                            "merge(@, {b: c, d: b})",
+                            "{n: n, a: b, b: a, c: c}",
+                            "merge(@, {d: 9 / (n % 50)})",
+                        ]
+                    ),
+                )
             ]
             body += [stage(f"{name}_gate", "filter", {"condition": "item.n % 4 != 1"})] * random.randrange(2)
             return loop(*body, id=name, items=items, parallel=True, break_on_error=False, max_failed_records=-1)
@@ -222,6 +232,8 @@ def test_a_pipeline_gives_the_same_both_ways(seed, tmp_path):
 
     def results(folder):
         result = outcome(lambda: encode(run(pipeline, folder)))
+        if "% 50" in (text := json.dumps(pipeline)):  # An edit mends the records that have failed.
+            result = result, outcome(lambda: encode(redrive(json.loads(text.replace("% 50", "% 50 + 1")), folder)))
         written = {path.name: path for path in folder.glob("out/*")}
         tables = {name: pq.read_table(path) for name, path in written.items() if name.endswith(".parquet")}
         files = {name: path.read_bytes() for name, path in written.items()}

@@ -13,14 +13,14 @@ from airflow_batch.expressions import evaluate, parse_expression
 from airflow_batch.services.spilling import joining, queries, scratch
 from airflow_batch.services.spilling.database import SpillMemoryError
 from airflow_batch.services.spilling.items import item_key
-from airflow_batch.services.spilling.queries import Batch, Key, Table, sorted_lines
+from airflow_batch.services.spilling.queries import Batch, Key, Relation, sorted_lines
 from airflow_batch.settings import MB, settings
 from tests.support.expressions import Blocks
 from tests.support.spilling import run_stage, spilling
 
 SORT_120_MB = """if True:
     import os, sys
-    from airflow_batch.services.spilling.queries import Batch, Key, Table, sorted_lines
+    from airflow_batch.services.spilling.queries import Batch, Key, Relation, sorted_lines
     from airflow_batch.services.spilling.scratch import SpillError
     from airflow_batch.errors import Interrupted
     import signal; signal.signal(signal.SIGTERM, Interrupted.raise_on_signal)
@@ -32,7 +32,7 @@ SORT_120_MB = """if True:
             yield Batch([list(range(1000))], b"".join(os.urandom(50).hex().encode() + b"\\n" for _ in range(1000)))
 
     try:
-        print(sum(map(len, sorted_lines(Table([Key("int64")], batches)))))
+        print(sum(map(len, sorted_lines(Relation([Key("int64")], batches)))))
     except (SpillError, Interrupted) as error:
         print(repr(error))
 """
@@ -97,7 +97,7 @@ def test_an_error_in_the_input_comes_through_duckdb_as_it_is(spill, error):
         raise error
 
     with spilling(), pytest.raises(type(error)) as caught:
-        list(sorted_lines(Table([Key("int64")], batches)))
+        list(sorted_lines(Relation([Key("int64")], batches)))
     assert (caught.value, list(spill.iterdir())) == (error, [])
 
 

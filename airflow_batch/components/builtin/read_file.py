@@ -130,6 +130,11 @@ class ReadFile(Source, FileSearch):
         if config.get("format") == "lines" and config.get("path_as"):
             yield "path_as", "A line is a string, to which no key can be added. Loop over list_files instead."
 
+    @property
+    def states_encoding(self) -> bool:
+        """Whether the config gives `encoding`, which then overrules what an XML file declares."""
+        return "encoding" in self.model_fields_set
+
     def matches(self, context: StageContext) -> list[File]:
         if isinstance(self.path, str):
             return super().matches(context)
@@ -211,11 +216,7 @@ class ReadFile(Source, FileSearch):
         name, extras = self._format_of(file.path, options), PathFields(file.path, self.path_as, folders, options)
         found = {} if name in TABLES else dict(NO_TABLE)
         reader = load_reader(name)
-        read = (
-            getattr(reader, "read_batches", reader.read)
-            if as_batches and not (folders or self.path_as)
-            else reader.read
-        )
+        read = getattr(reader, "read_batches", reader.read) if as_batches else reader.read
         for chunk in read(file, options, part):
             if chunk.count or chunk.malformed:
                 yield extras.added_to(chunk)

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
 from itertools import compress
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -36,7 +35,8 @@ class RecordBlock:
         self.marks = bytearray(len(items))
         self.results: list[Any] = [None] * len(items)
         self.errors: dict[int, dict[str, str]] = {}
-        self.cursor: Iterator[tuple[int, Any]] = enumerate(items.structs if type(items) is PartialRecords else items)
+        records = items.structs if isinstance(items, PartialRecords) else items
+        self.cursor: Iterator[tuple[int, Any]] = enumerate(records)
         self.exhausted = False
         self.taken = 0
         """How many of its outcomes have been handed on, in order."""
@@ -58,7 +58,7 @@ class RecordBlock:
 
     def skip_settled(self) -> None:
         """Leaves out of the cursor the records whose outcome has been filled in from an earlier try."""
-        if type(self.items) is PartialRecords:  # The results that were filled in are plain, and so must the others be.
+        if isinstance(self.items, PartialRecords):  # The results that were filled in are plain, so all must be.
             self.items = list(self.items)
         self.saved = self.settled = bytes(self.marks)
         pending = (found.start() for found in _PENDING.finditer(self.settled))
@@ -92,8 +92,8 @@ class RecordBlock:
 
     def write_successes(self, first: int, last: int, output: SegmentWriter) -> None:
         results = self.successes(first, last)
-        if type(self.items) is PartialRecords and results and isinstance(results[0], Struct):
-            output.add(results, partial(self.items[first:last].encode, self.marks[first:last].translate(_OUTPUT_FLAGS)))
+        if isinstance(self.items, PartialRecords) and results and isinstance(results[0], Struct):
+            self.items[first:last].write(self.marks[first:last].translate(_OUTPUT_FLAGS), results, output)
         else:
             output.add(results)
 

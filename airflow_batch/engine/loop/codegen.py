@@ -66,7 +66,10 @@ def compile_body(body: Body, nested_runner: NestedRunner, partial: PartialLoop |
 
 
 def _either(partial: Section, plain: Section) -> Section:
-    return lambda loop, block, source: (partial if type(block.items) is PartialRecords else plain)(loop, block, source)
+    def section(loop: Any, block: Any, source: Any) -> Awaitable[bool | None]:
+        return (partial if isinstance(block.items, PartialRecords) else plain)(loop, block, source)
+
+    return section
 
 
 def _bulk_stage(body: Body, bound: BoundStage) -> BulkStage:

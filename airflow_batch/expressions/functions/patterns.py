@@ -1,5 +1,6 @@
 """Functions of regular expressions. They use the `regex` package because, unlike `re`, it can be interrupted."""
 
+import re
 from functools import lru_cache
 from typing import Any
 
@@ -9,6 +10,11 @@ from airflow_batch.expressions.tree import Tree, literal
 
 MAX_SECONDS = 30.0
 """How long one search may take in a stage without a `timeout`."""
+_QUICK_STEPS, _SHORT_PATTERN = 1_000_000, 200
+_WITHOUT_NESTED_REPEATS = re.compile(
+    r"(?:[^\\(){]|\\[^0-9A-Za-z]|\\[bBdDsSwWnrt]|\{\d{1,3}(?:,\d{0,3})?\}|\((?:\?:|\?P<\w+>|(?![?*]))|\)(?![*+{]))*"
+)
+"""Matches a pattern that repeats no group, and has no flags, look-arounds or references."""
 
 
 def with_time_limit(tree: Tree, seconds: float | None) -> Tree:
@@ -47,9 +53,12 @@ def extract(text: str, regex: str, seconds: float = MAX_SECONDS) -> Any:
 
 
 def _search(name: str, text: str, regex: str, seconds: float) -> Any:
+    pattern, quick_length = _pattern(name, regex)
+    if len(text) < quick_length:  # Watching the clock would take longer than the search.
+        return pattern.search(text)
     try:
         # `concurrent` lets other threads run meanwhile, such as the one that reports progress.
-        return _pattern(name, regex).search(text, concurrent=True, timeout=seconds)
+        return pattern.search(text, concurrent=True, timeout=seconds)
     except TimeoutError:
         # As a TimeoutError it would count as transient, and be tried again.
         raise ExpressionLimitError(
@@ -58,11 +67,20 @@ def _search(name: str, text: str, regex: str, seconds: float) -> Any:
         ) from None
 
 
+def _quick_length(pattern: str) -> int:
+    """A search of a text below this length takes milliseconds at worst, as each choice is tried at each place."""
+    if len(pattern) > _SHORT_PATTERN or not _WITHOUT_NESTED_REPEATS.fullmatch(pattern):
+        return 0
+    choices = len(re.findall(r"[*+{|]|(?<!\()\?", pattern))
+    return int(_QUICK_STEPS ** (1 / (choices + 1)))
+
+
 @lru_cache(maxsize=512)
-def _pattern(name: str, text: str) -> Any:
+def _pattern(name: str, text: str) -> tuple[Any, int]:
+    """The compiled pattern, and its `_quick_length`."""
     import regex
 
     try:
-        return regex.compile(text, regex.VERSION0)
+        return regex.compile(text, regex.VERSION0), _quick_length(text)
     except (regex.error, ValueError, KeyError, OverflowError, RecursionError) as error:
         raise InvalidValueError(f"{name}(): {described(text)} is not a regular expression: {error}.") from None

@@ -9,7 +9,7 @@ from typing import Any
 from airflow_batch.expressions.aggregation import Aggregation
 from airflow_batch.expressions.streams import Array, Block
 from airflow_batch.services.spilling.keys import NULL, canonical
-from airflow_batch.services.spilling.queries import Batch, Key, Table, sorted_lines, split_lines, tagged, untagged
+from airflow_batch.services.spilling.queries import Batch, Key, Relation, sorted_lines, split_lines, tagged, untagged
 from airflow_batch.services.spilling.scratch import Spool
 from airflow_batch.values import decode_lines, encode_lines
 
@@ -31,13 +31,13 @@ def aggregate(aggregation: Aggregation, items: Array, *scope_values: Any) -> Gen
             spool = stack.enter_context(Spool())
             counts[name] = iter(spool.fill(_distinct_counts(aggregation, name, items, scope_values)))
         rows = stack.enter_context(Spool())
-        rows.fill(_numbered_rows(aggregation, sorted_lines(Table([Key()], by_key)), counts))
+        rows.fill(_numbered_rows(aggregation, sorted_lines(Relation([Key()], by_key)), counts))
 
         def by_appearance() -> Iterator[Batch]:
             for numbers, lines in map(untagged, rows.lines()):
                 yield Batch([list(map(int, numbers))], b"\n".join([*lines, b""]))
 
-        yield from sorted_lines(Table([Key("int64")], by_appearance))
+        yield from sorted_lines(Relation([Key("int64")], by_appearance))
 
 
 def _numbered_rows(
@@ -63,7 +63,7 @@ def _distinct_counts(
             forms = canonical(list(chain.from_iterable(values)))
             yield Batch([groups, forms], tagged(groups, forms))
 
-    chunks = sorted_lines(Table([Key(), Key()], batches))
+    chunks = sorted_lines(Relation([Key(), Key()], batches))
     pairs = map(itemgetter(0), groupby(chain.from_iterable(zip(*untagged(chunk), strict=True) for chunk in chunks)))
     counts = (sum(form != NULL for _, form in group) for _, group in groupby(pairs, itemgetter(0)))
     while block := list(islice(counts, 4096)):

@@ -22,7 +22,7 @@ from airflow_batch.services.spilling.keys import NULL, canonical
 from airflow_batch.services.spilling.queries import (
     Batch,
     Key,
-    Table,
+    Relation,
     query_lines,
     sorted_lines,
     split_lines,
@@ -94,7 +94,7 @@ class Joiner:
     def lines(self, left: Array, left_key: ItemKey, right: Array, right_key: ItemKey) -> Generator[bytes, None, None]:
         ours, theirs = _Side(left, left_key), _Side(right, right_key)
         with Spool() as matches:
-            matches.fill(self._condensed(sorted_lines(Table([Key()], lambda: self._right_batches(theirs)))))
+            matches.fill(self._condensed(sorted_lines(Relation([Key()], lambda: self._right_batches(theirs)))))
             look_up = _in_memory if weight_of(matches.size, matches.count) <= spill_memory() // 2 else _in_database
             with closing(look_up(ours, matches)) as chunks:
                 for lines, found in chunks:
@@ -193,8 +193,8 @@ def _in_database(left: _Side, matches: Spool) -> _Pairs:
         for keys, items in map(untagged, matches.lines()):
             yield Batch([keys], b"\n".join([*items, b""]))
 
-    wanted = Table([Key()], lambda: (Batch([keys], None) for _, keys in left.chunks()))
-    with closing(query_lines(_LOOK_UP, {"wanted": wanted, "matches": Table([Key()], match_batches)})) as chunks:
+    wanted = Relation([Key()], lambda: (Batch([keys], None) for _, keys in left.chunks()))
+    with closing(query_lines(_LOOK_UP, {"wanted": wanted, "matches": Relation([Key()], match_batches)})) as chunks:
         found: list[bytes] = []
         for lines in map(split_lines, lines_of(left.items)):
             while lines:

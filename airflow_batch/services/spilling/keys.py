@@ -11,7 +11,7 @@ import msgspec
 from airflow_batch.expressions.errors import InvalidTypeError, described
 from airflow_batch.expressions.ordering import sort_keys
 from airflow_batch.services.spilling.queries import Key, split_lines
-from airflow_batch.values import LazyList, Number, as_decimal, decimal_json, kind_of
+from airflow_batch.values import Encoder, LazyList, Number, as_decimal, kind_of
 
 NULL = b"null"
 """The canonical form of null."""
@@ -29,7 +29,7 @@ def _held(items: LazyList) -> list[Any]:
     return items.held("Comparing lists")
 
 
-_encoder = msgspec.json.Encoder(order="sorted", enc_hook=_held, decimal_format=decimal_json)
+_encoder = Encoder(_held, order="sorted")
 
 
 def canonical(values: list[Any]) -> list[bytes]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from airflow_batch.expressions.streams import Array
 from airflow_batch.services.spilling.items import ItemKey, columns_of, keyed_lines
-from airflow_batch.services.spilling.queries import Batch, Key, Table, sorted_lines, split_lines, tagged, untagged
+from airflow_batch.services.spilling.queries import Batch, Key, Relation, sorted_lines, split_lines, tagged, untagged
 from airflow_batch.services.spilling.scratch import Spool
 from airflow_batch.values import encode_lines
 
@@ -43,7 +43,7 @@ def partitions(items: Array, key: ItemKey, label_of: Callable[[Any], str]) -> Ge
                 start, stop = stop, stop + len(list(run))
                 yield tag, b"\n".join([*lines[start:stop], b""])
 
-    with closing(sorted_lines(Table([Key()], batches))) as chunks:
+    with closing(sorted_lines(Relation([Key()], batches))) as chunks:
         for tag, group in groupby(runs(chunks), itemgetter(0)):
             with Spool(columns_of(items)) as part:
                 yield tag.replace(b"\xff", b"\n").decode(), part.fill(lines for _, lines in group)

@@ -39,8 +39,11 @@ class Batch:
 
 
 @dataclass(frozen=True)
-class Table:
-    """Its columns in SQL are `key0`, `key1` and so on, `position`, and `piece`, which is a line or a part of one."""
+class Relation:
+    """Lines and their keys, as a table for DuckDB.
+
+    Its columns in SQL are `key0`, `key1` and so on, `position`, and `piece`, which is a line or a part of one.
+    """
 
     keys: Sequence[Key]
     batches: Callable[[], Iterator[Batch]]
@@ -52,7 +55,7 @@ def weight_of(size: int, lines: int) -> int:
     return size + _OVERHEAD_PER_LINE * lines
 
 
-def sorted_lines(table: Table) -> Generator[bytes, None, None]:
+def sorted_lines(table: Relation) -> Generator[bytes, None, None]:
     """The lines in the order of their keys, in chunks. Lines with equal keys keep their order."""
     # Python is the faster up to about this size, as DuckDB takes a tenth of a second to start.
     room, held, rest = spill_memory() // 16, [], table.batches()
@@ -66,7 +69,7 @@ def sorted_lines(table: Table) -> Generator[bytes, None, None]:
         return
     begun = [chain(iter(held), rest)]
     del held
-    resumed = Table(table.keys, lambda: begun.pop() if begun else table.batches())
+    resumed = Relation(table.keys, lambda: begun.pop() if begun else table.batches())
     order = "".join(f"key{n} {'DESC' if key.descending else 'ASC'} NULLS LAST, " for n, key in enumerate(table.keys))
     yield from query_lines(f"SELECT piece FROM items ORDER BY {order}position", {"items": resumed})
 
@@ -88,7 +91,7 @@ def _sorted_in_memory(keys: Sequence[Key], batches: list[Batch]) -> Iterator[byt
         yield b"\n".join([*map(lines.__getitem__, order[start : start + _LINES_PER_CHUNK]), b""])
 
 
-def query_lines(sql: str, tables: Mapping[str, Table]) -> Generator[bytes, None, None]:
+def query_lines(sql: str, tables: Mapping[str, Relation]) -> Generator[bytes, None, None]:
     """The lines that the pieces in a query's one column add up to, in chunks. The query must fix their order.
 
     A join builds its hash table from its right side.
@@ -112,7 +115,7 @@ def query_lines(sql: str, tables: Mapping[str, Table]) -> Generator[bytes, None,
             log.warning("The list needs more than [batch] spill_memory_mb. Starting again with %d MB.", memory // MB)
 
 
-def _pieces(sql: str, tables: Mapping[str, Table], memory: int) -> Iterator[bytes]:
+def _pieces(sql: str, tables: Mapping[str, Relation], memory: int) -> Iterator[bytes]:
     streams = {name: _stream_of(table) for name, table in tables.items()}
     with closing(query_batches(sql, streams, memory, _ROWS_PER_FETCH)) as batches:
         for rows in batches:
@@ -166,7 +169,7 @@ class ArrowStream:
             raise
 
 
-def _stream_of(table: Table) -> ArrowStream:
+def _stream_of(table: Relation) -> ArrowStream:
     import pyarrow as pa
 
     fields = [(f"key{number}", pa.type_for_alias(key.type)) for number, key in enumerate(table.keys)]

@@ -7,7 +7,7 @@ from operator import ne
 from airflow_batch.expressions.streams import Array
 from airflow_batch.services.spilling.items import ItemKey, keyed_lines, lines_of
 from airflow_batch.services.spilling.keys import NULL, Order, canonical
-from airflow_batch.services.spilling.queries import Batch, Key, Table, sorted_lines, split_lines, tagged, untagged
+from airflow_batch.services.spilling.queries import Batch, Key, Relation, sorted_lines, split_lines, tagged, untagged
 from airflow_batch.services.spilling.scratch import Spool
 from airflow_batch.values import decode_lines, encode_lines
 
@@ -22,7 +22,7 @@ def sort(items: Array, by: Sequence[tuple[ItemKey, bool]]) -> Generator[bytes, N
         for lines, values in keyed_lines(items, keys):
             yield Batch([*chain.from_iterable(map(Order.columns, orders, values))], lines)
 
-    return sorted_lines(Table([key for order in orders for key in order.keys], batches))
+    return sorted_lines(Relation([key for order in orders for key in order.keys], batches))
 
 
 def distinct(items: Array, key: ItemKey, rank: ItemKey | None, descending: bool) -> Generator[bytes, None, None]:
@@ -45,8 +45,9 @@ def distinct(items: Array, key: ItemKey, rank: ItemKey | None, descending: bool)
             yield Batch([forms, *(order.columns(ranks[0]) if ranks else [positions])], lines)
 
     with Spool() as kept:
-        kept.fill(_firsts(sorted_lines(Table([Key(), *(order.keys if rank else [Key("int64", descending)])], by_key))))
-        in_order = Table([Key("int64")], lambda: (Batch([decode_lines(lines)], lines) for lines in kept.lines()))
+        ranked = Relation([Key(), *(order.keys if rank else [Key("int64", descending)])], by_key)
+        kept.fill(_firsts(sorted_lines(ranked)))
+        in_order = Relation([Key("int64")], lambda: (Batch([decode_lines(lines)], lines) for lines in kept.lines()))
         yield from _lines_at(items, chain.from_iterable(map(decode_lines, sorted_lines(in_order))))
 
 
