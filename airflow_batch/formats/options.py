@@ -26,6 +26,8 @@ def declared_column(kind: ColumnType) -> Column:
 class ReadOptions:
     format: ReadFormatName | None = None
     encoding: str = "utf-8"
+    states_encoding: bool = False
+    """The stage gives `encoding`, which then overrules what an XML document declares."""
     pointer: str | None = None
     lists: Collection[str] | None = None
     columns: Mapping[str, ColumnType] | None = None

@@ -151,7 +151,7 @@ def shapes_of(columns: Declared, known: Mapping[str, Column]) -> dict[str, Shape
     keys = count(1)
     for name in (name for name, declared in columns.items() if not declared and name not in known):
         _count_key(keys, name)
-    return {name: shape_of(name, declared, known.get(name, Column()), keys) for name, declared in columns.items()}
+    return {name: _shape_of(name, declared, known.get(name, Column()), keys) for name, declared in columns.items()}
 
 
 def _count_key(keys: Iterator[int], place: str) -> None:
@@ -163,7 +163,7 @@ def _count_key(keys: Iterator[int], place: str) -> None:
         )
 
 
-def shape_of(name: str, declared: ColumnType | None, known: Column, keys: Iterator[int] | None = None) -> Shape:
+def _shape_of(name: str, declared: ColumnType | None, known: Column, keys: Iterator[int]) -> Shape:
     """What is known of a column before any of its values is seen. A declared `number` leaves a decimal as it is."""
     if declared and declared in TEMPORAL:
         return _Dates(name, declared)

@@ -95,7 +95,7 @@ def _parser(options: ReadOptions, tag: str | None = None) -> Any:
         events=("start",),
         tag=tag,
         # By default the document declares its encoding. One that the stage names has been turned into UTF-8.
-        encoding=None if text.is_utf8(options.encoding) else "utf-8",
+        encoding="utf-8" if options.states_encoding or not text.is_utf8(options.encoding) else None,
         resolve_entities=False,
         load_dtd=False,
         no_network=True,

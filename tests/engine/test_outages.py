@@ -190,3 +190,23 @@ def test_idempotent_requests_ride_out_a_gateway_that_is_down(method, headers, tm
         call = stage("call", "http_request", {"url": f"{server.url}/", "method": method, "headers": headers})
         run({"stages": loop(call, parallel=True, max_parallel=4)}, tmp_path, ITEMS)
     assert report(tmp_path)["stats"] == stats(40)
+
+
+@pytest.mark.parametrize("has_connection", [False, True])
+def test_a_service_that_an_earlier_run_has_reached_gets_the_whole_timeout(has_connection, tmp_path, monkeypatch):
+    monkeypatch.setattr("airflow_batch.engine.calls.outages.FIRST_CONTACT_SECONDS", 0)
+
+    def call(server, path, run_id):
+        monkeypatch.setenv("AIRFLOW_CONN_SHOP", server.connection())
+        place = {"conn_id": "shop", "url": path} if has_connection else {"url": "{{input.base}}" + path}
+        get = {"id": "get", "component": "http_request", "config": place, "retry": {"attempts": 1}}
+        pipeline = {"stages": loop(get), "result": "{{stages.each.stats}}"}
+        return run(pipeline, tmp_path, {"items": [1] * 5, "base": server.url}, run_id=run_id)["succeeded"]
+
+    with HttpServer() as known, HttpServer() as unknown:
+        for server in (known, unknown):
+            server.script("/orders/1", *[502] * 8, 200)
+        assert call(known, "/customers/{{record.value}}", "first") == 5
+        assert call(known, "/orders/{{record.value}}", "second") == 5
+        with pytest.raises(BatchError, match="has not answered in this run"):
+            call(unknown, "/orders/{{record.value}}", "third")

@@ -102,7 +102,7 @@ def test_nil_is_null_under_any_prefix(tmp_path):
 
 
 @pytest.mark.parametrize("declared", ["utf-16", "iso-8859-1", "no-such-encoding"])
-@pytest.mark.parametrize("encoding", ["cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "cp1252"])
 def test_encoding_overrules_the_declaration(tmp_path, declared, encoding):
     content = f'<?xml version="1.0" encoding="{declared}"?><a>Zoë</a>'.encode(encoding)
     assert records(tmp_path / "a.xml", content, pointer="/a", encoding=encoding.removesuffix("-sig")) == ["Zoë"]

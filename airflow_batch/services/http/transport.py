@@ -130,8 +130,10 @@ def _head(request: Request, answer: aiohttp.ClientResponse) -> Response:
 
 async def _chunks(answer: aiohttp.ClientResponse, request: Request) -> AsyncIterator[bytes]:
     """The body as it arrives. Unlike `readany`, `readchunk` joins nothing, which would copy each byte once more."""
-    if answer.connection and hasattr(wire := answer.connection.transport, "max_size"):
-        wire.max_size = _DOWNLOAD_BUFFER  # By default asyncio reads 256 KB at a time, which takes more turns of the loop.
+    if answer.connection and (wire := answer.connection.transport) and hasattr(wire, "max_size"):
+        wire.max_size = (
+            _DOWNLOAD_BUFFER  # By default asyncio reads 256 KB at a time, which takes more turns of the loop.
+        )
     while not answer.content.at_eof():
         try:
             async with asyncio.timeout(request.timeout):
