@@ -24,7 +24,7 @@ def as_dag(case, name):
     if case.name == TOO_ODD_FOR_AIRFLOW:
         pipeline = {**pipeline, "input": {"properties": {"items": {"default": case.input["items"]}}}}
     # These are many, and about values and formats, which do not depend on the tasks.
-    return {**pipeline, "name": name, "tasks": "one" if case.topic in ("values", "sources") else "per_stage"}
+    return {**pipeline, "name": name, "tasks": "one" if case.topic in ("values", "sources", "feeds") else "per_stage"}
 
 
 @pytest.fixture(scope="module")
