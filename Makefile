@@ -49,7 +49,7 @@ format: .venv/.dev
 	$(BIN)/ruff check --fix .
 	$(BIN)/ruff format .
 
-bench: .venv/.bench .venv/peers  ## Us and our peers, side by side. ONLY=cli picks a part
+bench: .venv/.bench .venv/peers .venv/curator .venv/daft  ## Us and our peers, side by side. ONLY=cli picks a part
 	$(BIN)/python -m benchmarks $(ONLY)
 
 docs: .venv/.dev  ## Write the component and function references anew
@@ -73,8 +73,15 @@ constraints: .venv/.uv  ## Pin whatever pyproject.toml has gained
 # Kept apart for the same reason.
 .venv/lineage: .venv/.uv constraints.txt
 	$(INSTALL) --target $@ --no-deps apache-airflow-providers-openlineage openlineage-integration-common \
-		openlineage-python openlineage-sql
+		openlineage-python openlineage-sql httpx2 httpcore2 truststore
 	@touch $@
+
+# Each has an environment of its own, as its dependencies do not fit Airflow's constraints.
+.venv/curator: PEER := bespokelabs-curator==0.1.31
+.venv/daft: PEER := daft[openai]==0.7.26
+.venv/curator .venv/daft: | .venv/.uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $@
+	$(UV_INSTALL) --python $@/bin/python "$(PEER)"
 
 .venv/.uv:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=...")'

@@ -11,3 +11,11 @@ ON_POSTGRES = on("psycopg", "psycopg2")
 CONNECTOR = pytest.param("mysql-connector-python", marks=pytest.mark.slow)
 ON_MYSQL = on("mysqlclient", CONNECTOR)
 ON_EACH_DATABASE = on("sqlite", "psycopg", "mysqlclient")
+
+
+def slow(*drivers):
+    return [pytest.param(driver, marks=pytest.mark.slow) for driver in drivers]
+
+
+ON_EVERY_KIND = on("sqlite", "psycopg", *slow("mysqlclient", "duckdb", "odbc-postgres", "odbc-sqlite"))
+"""Each class of table that runs here and can roll back."""

@@ -25,7 +25,10 @@ _SMALL = ["--innodb-log-file-size=8M", "--innodb-buffer-pool-size=32M", "--innod
 
 
 class MariaDB:
-    def __init__(self):
+    """It has a zone other than UTC, which shows any time that is converted wrongly. `tls` gives it a certificate."""
+
+    def __init__(self, zone="+03:00", tls=False):
+        self._zone, self._has_tls = zone, tls
         self.password = f"{secrets.token_hex(6)} {secrets.token_hex(6)}"  # A URL would turn the space into a plus.
 
     def __enter__(self):
@@ -52,14 +55,20 @@ class MariaDB:
     def start(self):
         files = {"socket": "socket", "pid-file": "pid", "log-error": "log", "init-file": "init.sql"}
         options = [f"--{option}={self._folder / name}" for option, name in files.items()]
-        # A zone other than UTC shows any time that is converted wrongly.
         options += [
             f"--port={self.port}",
             "--bind-address=127.0.0.1",
             "--skip-name-resolve",
-            "--default-time-zone=+03:00",
         ]
-        self._process = subprocess.Popen([self._server, *self._options, *options], stderr=subprocess.DEVNULL)
+        if self._has_tls:
+            request = "req -x509 -newkey rsa:2048 -nodes -subj /CN=127.0.0.1 -keyout key.pem -out cert.pem"
+            subprocess.run(["openssl", *request.split()], cwd=self._folder, check=True, capture_output=True)
+            options += [f"--ssl-cert={self._folder}/cert.pem", f"--ssl-key={self._folder}/key.pem"]
+        # The server knows a named zone only as its system's.
+        options += [f"--default-time-zone={self._zone}"] * (":" in self._zone)
+        self._process = subprocess.Popen(
+            [self._server, *self._options, *options], stderr=subprocess.DEVNULL, env=os.environ | {"TZ": self._zone}
+        )
         deadline = time.monotonic() + 120
         while self._process.poll() is None and time.monotonic() < deadline:
             with suppress(self._driver.OperationalError):

@@ -10,14 +10,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import URL, Connection, Engine
+from sqlalchemy import URL, Connection
 from sqlalchemy.exc import ArgumentError, SQLAlchemyError
 
 from airflow_batch.connections import ConnectionSetupError, sql_hook
 from airflow_batch.errors import TASK_ERRORS, BatchError
 from airflow_batch.services.secrets import Secrets
-from airflow_batch.services.sql.dialects import Dialect, dialect_named
-from airflow_batch.services.sql.engines import open_engine, open_sqlite
+from airflow_batch.services.sql.dialects import Dialect
+from airflow_batch.services.sql.engines import Opened, open_engine, open_sqlite
 from airflow_batch.services.sql.errors import SqlError, SqlTimeoutError, SqlUnavailableError
 
 _NOISE = re.compile(r"^(LINE \d+:.*|\s*\^\s*)$", re.M)
@@ -54,17 +54,17 @@ class Database:
         self.name, self._concurrency, self._timeout = str(target), concurrency, timeout
         self._hook = None if isinstance(target, Path) else sql_hook(target)
         self._secrets = Secrets(self._hook.connection.password) if self._hook else Secrets()
-        self._engine: Engine | None = None
+        self._open: Opened | None = None
         self._lock = threading.Lock()
 
     def close(self) -> None:
-        if self._engine:
-            self._engine.dispose()
+        if self._open:
+            self._open.engine.dispose()
 
     @property
     def dialect(self) -> Dialect:
         with self._connecting():
-            return dialect_named(self._opened().dialect.name)
+            return self._opened().dialect
 
     @contextmanager
     def transaction(self, *, writes: bool) -> Iterator[Transaction]:
@@ -72,8 +72,9 @@ class Database:
         timeout = self._timeout
         deadline = time.monotonic() + timeout - min(timeout / 20, 1) if timeout else math.inf
         with self._connecting():
-            connection = self._opened().connect()
-        transaction = Transaction(connection, dialect_named(connection.dialect.name), timeout, deadline)
+            engine, dialect = self._opened()
+            connection = engine.connect()
+        transaction = Transaction(connection, dialect, timeout, deadline)
         committing = committed = False
         try:
             with self.translating(transaction):
@@ -122,15 +123,15 @@ class Database:
             transaction.check_time()
             raise transaction.dialect.classify(cause)(self._words(cause)) from None
 
-    def _opened(self) -> Engine:
+    def _opened(self) -> Opened:
         with self._lock:
-            if self._engine is None:
+            if self._open is None:
                 if self._hook:
-                    self._engine = open_engine(self._hook, self._concurrency)
+                    self._open = open_engine(self._hook, self._concurrency)
                 else:
                     Path(self.name).parent.mkdir(parents=True, exist_ok=True)
-                    self._engine = open_sqlite(URL.create("sqlite", database=self.name))
-            return self._engine
+                    self._open = open_sqlite(URL.create("sqlite", database=self.name))
+            return self._open
 
     @contextmanager
     def _connecting(self) -> Iterator[None]:

@@ -8,12 +8,30 @@ from sqlparse import keywords, tokens
 from sqlparse.engine import StatementSplitter
 from sqlparse.lexer import Lexer
 
-_BACKSLASH_ESCAPES = {"mysql", "snowflake", "bigquery", "hive", "databricks", "clickhouse"}
-_HASH_COMMENTS = {"mysql", "bigquery", "clickhouse"}
-_BRACKETED_NAMES = {"mssql", "sqlite"}
 _DEPENDS_ON_DIALECT = re.compile(r"[\\#\[]|q'", re.I)
 _ROUTINE = re.compile(r"\s*(declare\b|create\b[^;(]*\b(procedure|function|trigger|package|type\s+body)\b)", re.I)
 _FINAL_END = re.compile(r"\bend(\s+\w+)?[\s;]*$", re.I)
+
+
+class Syntax(NamedTuple):
+    """What a database makes of the text of a query, where databases differ. The defaults are the standard's."""
+
+    backslash_escapes: bool = False
+    hash_comments: bool = False
+    spaced_comments: bool = False
+    """Two dashes begin a comment only if a space follows, so that `1--1` is 2."""
+    bracketed_names: bool = False
+    q_quotations: bool = False
+    """A text may be written as `q'[it's]'`."""
+    array_parameters: bool = False
+    returning: str = "returning"
+    """The word that makes a statement which writes also yield rows."""
+
+
+POSTGRES = Syntax(array_parameters=True)
+MYSQL = Syntax(backslash_escapes=True, hash_comments=True, spaced_comments=True)
+SQL_SERVER = Syntax(bracketed_names=True, returning="output")
+ORACLE = Syntax(q_quotations=True)
 
 
 class Lexed(NamedTuple):
@@ -24,14 +42,14 @@ class Lexed(NamedTuple):
     """Whether every quotation ends."""
 
 
-def dialects_that_differ(query: str) -> tuple[str, ...]:
-    """A dialect for each way in which databases might read the query."""
-    return ("postgresql", "mysql", "mssql", "oracle") if _DEPENDS_ON_DIALECT.search(query) else ("postgresql",)
+def syntaxes_that_differ(query: str) -> tuple[Syntax, ...]:
+    """A syntax for each way in which databases might read the query."""
+    return (POSTGRES, MYSQL, SQL_SERVER, ORACLE) if _DEPENDS_ON_DIALECT.search(query) else (POSTGRES,)
 
 
 @lru_cache(256)
-def lex(query: str, dialect: str) -> Lexed:
-    found = list(_lexer(dialect).get_tokens(query))
+def lex(query: str, syntax: Syntax) -> Lexed:
+    found = list(_lexer(syntax).get_tokens(query))
     code = "".join(_blanked(kind, text) for kind, text in found)
     splitter: Any = StatementSplitter
     statements = sum(
@@ -51,19 +69,19 @@ def _blanked(kind: Any, text: str) -> str:
 
 
 @cache
-def _lexer(dialect: str) -> Any:
+def _lexer(syntax: Syntax) -> Any:
     """sqlparse reads all dialects at once, so that 'C:\\' never ends and `a # b` is a comment. These rules go first."""
-    escape = r"\\[\s\S]|" if dialect in _BACKSLASH_ESCAPES else ""
+    escape = r"\\[\s\S]|" if syntax.backslash_escapes else ""
     quotations = [rf"{quote}(?:{escape}[^{quote}]|{quote}{quote})*+{quote}" for quote in "'\""]
     quotations += [r"`[^`]*`", r"E'(?:\\[\s\S]|[^']|'')*+'"]
-    if dialect in _BRACKETED_NAMES:
+    if syntax.bracketed_names:
         quotations.append(r"\[(?:[^\]]|\]\])*+\]")
-    if dialect == "oracle":
+    if syntax.q_quotations:
         quotations.append(r"N?Q'(?:\[[\s\S]*?\]|\{[\s\S]*?\}|\([\s\S]*?\)|<[\s\S]*?>|(\S)[\s\S]*?\1)'")
     rules = [(pattern, tokens.String) for pattern in quotations]
-    if dialect in _HASH_COMMENTS:
+    if syntax.hash_comments:
         rules += [(r"#.*", tokens.Comment.Single), (r"\w+(?=#)", tokens.Name)]
-    if dialect == "mysql":  # There, `1--1` is 2.
+    if syntax.spaced_comments:
         rules.append((r"-(?=-\S)", tokens.Operator))
     rules += [(r"['\"]", tokens.Error), (r"[#\[+]|/(?!\*)|\||AT\b", tokens.Operator)]
     lexer: Any = Lexer()

@@ -69,7 +69,7 @@ class Query:
     @contextmanager
     def _transaction(self) -> Iterator[tuple[Transaction, "_Prepared"]]:
         if self._statement is None:
-            self._statement = Statement(self._query, self.database.dialect.name)
+            self._statement = Statement(self._query, self.database.dialect.syntax)
         if (statement := self._statement).is_script:
             raise SqlError(SEVERAL_STATEMENTS)
         with self.database.transaction(writes=statement.writes) as transaction:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from airflow_batch.errors import did_you_mean
 from airflow_batch.services.sql.errors import SqlError
-from airflow_batch.services.sql.lexing import dialects_that_differ, lex
+from airflow_batch.services.sql.lexing import Syntax, lex, syntaxes_that_differ
 from airflow_batch.values import LazyList, to_text
 
 SEVERAL_STATEMENTS = "The query holds more than one statement. Give each a stage of its own."
@@ -43,9 +43,9 @@ class Slot(NamedTuple):
 
 
 class Statement:
-    def __init__(self, query: str, dialect: str) -> None:
-        self.query, self._is_postgres = query, dialect == "postgresql"
-        self.code, count, self._is_balanced = lex(query, dialect)
+    def __init__(self, query: str, syntax: Syntax) -> None:
+        self.query, self._has_arrays = query, syntax.array_parameters
+        self.code, count, self._is_balanced = lex(query, syntax)
         self.is_script = count > 1
         self.end = len(self.code.rstrip("; \t\r\n"))
         """Where the statement ends, short of a semicolon and comments."""
@@ -57,14 +57,14 @@ class Statement:
             words[0] == "with" and _WRITING_VERB.search(code) is not None
         )
         """Whether it changes rows and nothing else. DDL and procedures may commit on their own."""
-        self.only_writes = self.writes and ("output" if dialect == "mssql" else "returning") not in words
+        self.only_writes = self.writes and syntax.returning not in words
         self.selects = words[0] in ("select", "with", "values", "table") and not (self.writes or "into" in words)
         self.only_reads = (self.selects and not _SEQUENCE.search(code)) or words[0] in ("show", "describe", "desc")
 
     @classmethod
     def readings(cls, query: str) -> list["Statement"]:
         """What databases might make of a query, for when it is not yet known which of them will run it."""
-        statements = [cls(query, dialect) for dialect in dialects_that_differ(query)]
+        statements = [cls(query, syntax) for syntax in syntaxes_that_differ(query)]
         return [statement for statement in statements if statement._is_balanced] or statements
 
     @property
@@ -109,9 +109,9 @@ class Statement:
         start, end = found.span()
         if name := found["name"]:
             before = self.code[max(start - 80, 0) : start]
-            is_array = self._is_postgres and (_BEFORE_ARRAY.search(before) or _ARRAY_CAST.match(self.code, end))
+            is_array = self._has_arrays and (_BEFORE_ARRAY.search(before) or _ARRAY_CAST.match(self.code, end))
             return Slot(name, start, end, "{}", _array if is_array else scalar)
-        if self._is_postgres:  # An array has no limit on its length, and keeps its type when it is empty.
+        if self._has_arrays:  # An array has no limit on its length, and keeps its type when it is empty.
             template = " <> ALL({})" if found["negated"] else " = ANY({})"
             return Slot(found["members"], start, end, template, _array_of_members)
         return Slot(found["members"], start, end, found["among"] + " {}", _members, expands=True)

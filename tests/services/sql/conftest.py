@@ -1,9 +1,11 @@
 """`db` is an empty database behind the connection "test", once for each driver."""
 
+import json
+
 import pytest
 
 from airflow_batch.components.builtin.sql import Sql
-from tests.services.direct import bind
+from tests.services.direct import bind, table_writer
 from tests.support.databases import CONNECTOR
 from tests.support.mariadb import MariaDB
 from tests.support.postgres import Postgres
@@ -48,6 +50,18 @@ class Db:
         return [row["id"] for row in self("SELECT id FROM t ORDER BY id")]
 
 
+def odbc_connection(driver, request, tmp_path, monkeypatch):
+    name = {"odbc-postgres": "PostgreSQL Unicode", "odbc-sqlite": "SQLite3"}[driver]
+    if name not in pytest.importorskip("pyodbc", exc_type=ImportError).drivers():
+        pytest.skip(f"The ODBC driver {name} is not installed")
+    monkeypatch.setenv("AIRFLOW__PROVIDERS_ODBC__ALLOW_DRIVER_IN_EXTRA", "true")
+    fields = {"conn_type": "odbc", "extra": {"driver": name}}
+    if driver == "odbc-sqlite":
+        return json.dumps({**fields, "schema": str(tmp_path / "test.db")})
+    (postgres := request.getfixturevalue("postgres")).execute("DROP SCHEMA public CASCADE; CREATE SCHEMA public")
+    return postgres.connection(**fields)
+
+
 @pytest.fixture(params=["sqlite", "psycopg", "psycopg2", "mysqlclient", CONNECTOR])
 def db(request, connect, tmp_path, monkeypatch):
     db = Db(request.param)
@@ -60,8 +74,17 @@ def db(request, connect, tmp_path, monkeypatch):
         mariadb = request.getfixturevalue("mariadb")
         mariadb.execute("CREATE OR REPLACE DATABASE batch CHARACTER SET utf8mb4")
         connect(mariadb.connection(extra={"client": db.driver}))
+    elif db.driver == "duckdb":
+        connect(json.dumps({"conn_type": "duckdb", "host": str(tmp_path / "test.duckdb")}))
+    elif db.driver.startswith("odbc"):
+        connect(odbc_connection(db.driver, request, tmp_path, monkeypatch))
     else:
         connect(f"sqlite:///{tmp_path}/test.db")
     yield db
     for call in db.calls:
         call.handler.clean()
+
+
+@pytest.fixture
+def write(db, tmp_path):
+    return table_writer(tmp_path)

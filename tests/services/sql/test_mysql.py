@@ -1,13 +1,16 @@
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from datetime import datetime
 from decimal import Decimal
 
 import pytest
 
 from airflow_batch.columns import Column
+from airflow_batch.errors import BatchError
 from airflow_batch.services.sql import errors
 from tests.services.direct import Collected
-from tests.support.databases import ON_MYSQL, on
+from tests.support.databases import ON_MYSQL, on, slow
+from tests.support.mariadb import MariaDB
 from tests.support.running import loop, run, stage
 
 
@@ -104,9 +107,9 @@ def test_a_time_with_a_zone_is_converted_only_for_a_column_of_times(db, bulk):
     for params in [[{"at": at} for at in times]] if bulk else [{"at": at} for at in times]:
         insert(params) if bulk else insert(**params)
     assert db.rows() == [  # The server's zone is +03:00.
-        ("2026-01-31T09:30:00.250000", "2026-01-31T12:30:00.250000", times[0]),
-        ("2026-01-31T10:00:00", "2026-01-31T13:00:00", times[1]),
-        ("2026-01-31T15:00:00", "2026-01-31T15:00:00", times[2]),
+        ("2026-01-31T09:30:00.250000", "2026-01-31T12:30:00.250000+03:00", times[0]),
+        ("2026-01-31T10:00:00", "2026-01-31T13:00:00+03:00", times[1]),
+        ("2026-01-31T15:00:00", "2026-01-31T15:00:00+03:00", times[2]),
     ]
     for condition in ("wall = :at", ":at = t.wall", "t.instant BETWEEN :at AND :at", "wall IN :at", "note = :at"):
         assert db(f"SELECT note FROM t WHERE {condition}", at=times[1]) == [{"note": times[1]}]
@@ -125,3 +128,50 @@ def test_rows_arrive_before_the_query_has_ended(db):
     query = "SELECT seq, repeat('x', 50), exp(IF(seq = 3000, 1000, 0)) FROM seq_1_to_3000"
     with pytest.raises(Enough, match="1"):
         db.stage(query, new_list=Impatient)()
+
+
+@on("mysqlclient")
+@pytest.mark.parametrize("extra", [{"ssl_mode": "REQUIRED"}, {"ssl": {"cipher": "AES256-SHA"}}])
+def test_a_server_without_tls_is_refused_if_the_connection_asks_for_it(db, mariadb, connect, extra):
+    connect(mariadb.connection(extra=extra))
+    with pytest.raises(BatchError, match="TLS"):
+        db("CREATE TABLE t (id int)")
+    assert mariadb.execute("SHOW TABLES") == []
+
+
+@ON_MYSQL
+def test_a_date_that_does_not_exist_is_read_as_its_text(db, mariadb):
+    mariadb.execute("CREATE TABLE t (day date, at datetime)")
+    mariadb.execute("INSERT INTO t VALUES ('0000-00-00', '0000-00-00'), ('2026-03-00', '2026-00-01 09:30:00')")
+    assert db.rows() == [(None, None), ("2026-03-00", "2026-00-01T09:30:00")]
+
+
+@pytest.mark.slow
+@on("mysqlclient")
+def test_a_timestamp_is_copied_as_its_instant_to_a_server_in_another_zone_with_tls(db, mariadb, connect, write, caplog):
+    table = "CREATE TABLE t (id int PRIMARY KEY, at timestamp(6) NULL, loaded datetime DEFAULT now())"
+    # Around both changes of Berlin's clocks in 2026. The last but one is the second 02:30 of that night.
+    seconds = [86_400, 1774745999, 1774746000, 1792886399, 1792888200, 1792891800, 1792893600]
+    mariadb.execute(table)
+    mariadb.execute(f"INSERT INTO t (id, at) VALUES {', '.join(f'({n}, from_unixtime({n}.5))' for n in seconds)}")
+    rows = db("SELECT id, at FROM t ORDER BY id")
+    assert rows[0]["at"] == "1970-01-02T03:00:00.500000+03:00"
+    with MariaDB(zone="Europe/Berlin", tls=True) as berlin:
+        berlin.execute(table)
+        connect(berlin.connection(extra={"ssl_mode": "REQUIRED"}))
+        write(rows[:5], key="id")
+        assert berlin.execute("SELECT max(timestampdiff(MINUTE, loaded, now())) < 30 FROM t") == [(1,)]
+        write([*rows, {"id": 1782856800, "at": "2026-07-01T00:00:00.5"}], key="id")
+        assert berlin.execute("SELECT DISTINCT unix_timestamp(at) - id FROM t") == [(0.5,)]
+        shifts = {row["id"]: datetime.fromisoformat(row["at"]).timestamp() - row["id"] for row in db("SELECT * FROM t")}
+    assert {id: shift for id, shift in shifts.items() if shift != 0.5} == {1792891800: -3599.5}
+    assert "an hour that the session's time zone repeats" in caplog.text
+
+
+@on(*slow("mysqlclient"))
+def test_widening_keeps_what_the_user_has_added_to_a_column(db, write):
+    write([{"id": 1, "price": 20}], key="id")
+    db("ALTER TABLE t ALTER price SET DEFAULT 7")
+    write([{"id": 2, "price": 19.99}], key="id")
+    write([{"id": 3}], key="id")
+    assert db.rows() == [(1, 20), (2, 19.99), (3, 7)]

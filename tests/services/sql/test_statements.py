@@ -2,6 +2,7 @@ import pytest
 
 from airflow_batch.components.base import Placement
 from airflow_batch.components.builtin.sql import Sql
+from airflow_batch.services.sql.dialects import dialect_named
 from airflow_batch.services.sql.statement import Statement
 
 
@@ -18,7 +19,7 @@ from airflow_batch.services.sql.statement import Statement
     ],
 )
 def test_quotations_and_comments_end_where_the_database_ends_them(dialect, query):
-    assert Statement(query, dialect).names == ["b"]
+    assert Statement(query, dialect_named(dialect).syntax).names == ["b"]
     assert list(Sql.problems({"conn_id": "db", "query": query, "params": {"b": 1}}, Placement())) == []
 
 

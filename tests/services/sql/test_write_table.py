@@ -6,31 +6,12 @@ from itertools import count
 import pytest
 from sqlalchemy import Engine, event
 
-from airflow_batch.components.base import Placement, StageContext, StageState
-from airflow_batch.components.builtin.write_table import WriteTable
 from airflow_batch.errors import BatchError
-from airflow_batch.services.sql.tables import load
-from airflow_batch.services.sql.tables.table import Table
-from airflow_batch.store import open_store
-from tests.services.direct import Collected
+from airflow_batch.services.sql.dialects import Dialect
+from airflow_batch.services.sql.tables.load import Load
+from airflow_batch.services.sql.tables.sender import Sender
 from tests.support.databases import ON_EACH_DATABASE, ON_MYSQL, ON_POSTGRES, on
 from tests.support.running import loop, python, redrive, run, stage
-
-
-@pytest.fixture
-def write(db, tmp_path):
-    """Calls the stage. Calls with the same `run` share its state, as retries, clears and redrives do."""
-    store, runs = open_store(str(tmp_path / "state"), create=True), count()
-
-    def write(data, run=None, progress=lambda done, total: None, **config):
-        state = StageState(store, run or f"run-{next(runs)}")
-        config = {"conn_id": "test", "table": "t", "data": data, **config}
-        context = StageContext(
-            "load", tmp_path, Placement(), config, {}, None, Collected, state=state, progress=progress
-        )
-        return WriteTable.parse(config).run(context)
-
-    return write
 
 
 def ids(*numbers):
@@ -48,7 +29,7 @@ def test_a_table_is_made_upserted_widened_and_replaced(db, write):
     assert sorted(db.rows()) == [("A", 2, None), ("a", 5, None), ("a ", 3, None), ("b", None, 2.5)]
     write([{"id": "c", "n": 1}, {"id": "c", "n": 2}], key=["id"], mode="replace")
     assert db.rows() == [("c", 2, None)]
-    write([], mode="replace")
+    write([], mode="replace", max_removed_percent=100)
     assert db.rows() == []
 
 
@@ -65,16 +46,17 @@ def test_names_stay_names(db, write):
     assert db.ids() == [1]
 
 
-def test_refused_rows_fail_alone(db, write, monkeypatch):
-    monkeypatch.setattr(load, "_BLOCKS_PER_BATCH", 2)
+def test_refused_rows_fail_alone(db, write):
     db("CREATE TABLE t (id int PRIMARY KEY, n int NOT NULL CHECK (n >= 0))")
     data = [{"id": number, "n": number} for number in range(4100)]
     data[0], data[7], data[2500], data[4099] = {"id": 0, "n": -1}, "text", {"id": None, "n": 1}, {"id": 4099}
     with pytest.raises(BatchError, match=r"(?s)max_failed_records \(3\).*nothing was loaded.*record 7"):
-        write(data, key=["id"], max_failed_records=3)
+        write(data, key=["id"], max_failed_records=3, blocks_per_batch=2)
     assert db.rows() == []
     seen = []
-    report = write(data, key=["id"], max_failed_records=4, progress=lambda *figures: seen.append(figures))
+    report = write(
+        data, key=["id"], max_failed_records=4, blocks_per_batch=2, progress=lambda *figures: seen.append(figures)
+    )
     assert failed(report) == [0, 7, 2500, 4099]
     assert report.failures[0] | {"message": ""} == {
         "index": 0,
@@ -225,7 +207,8 @@ def test_a_redrive_appends_only_the_records_that_it_mended(db, tmp_path):
 
 @on("sqlite", "psycopg", "mysqlclient")
 def test_any_other_database_is_loaded_through_sqlalchemy(db, write, monkeypatch):
-    monkeypatch.setattr(load, "_table", Table)
+    for dialect in Dialect.__subclasses__():
+        monkeypatch.setattr(dialect, "table", Dialect.table)
     write([{"id": 1, "at": "2026-01-31"}, {"id": 2}], key=["id"], columns={"id": "integer", "at": "date"})
     write([{"id": 2, "n": 1.5}, {"id": 3, "n": 1}, {"id": 2, "n": 2.5}], key=["id"])
     for _ in range(2):
@@ -252,7 +235,7 @@ def killed_at(step, work):
             for name in ("after_cursor_execute", "commit"):
                 event.listen(Engine, name, lambda *arguments: "SELECT" in str(arguments[2:3]) or passing())
             os.replace = around(os.replace)
-            load._Sender._attempt, load.Load.run = around(load._Sender._attempt), around(load.Load.run)
+            Sender._attempt, Load.run = around(Sender._attempt), around(Load.run)
             work()
         except BaseException:
             os._exit(1)

@@ -3,19 +3,23 @@
 import math
 import time
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sqlalchemy import Connection
+from sqlalchemy.engine.default import DefaultDialect
+from sqlalchemy.sql.compiler import SQLCompiler
 
 from airflow_batch.columns import Columns
 from airflow_batch.services.sql.errors import SqlConstraintError, SqlError, SqlValueError
+from airflow_batch.services.sql.lexing import Syntax
 from airflow_batch.services.sql.results import Field, RecordSink
 from airflow_batch.services.sql.statement import Statement
 
+if TYPE_CHECKING:
+    from airflow_batch.services.sql.tables.table import TargetTable
+
 Group = Sequence[Mapping[str, Any]]
 """The `params` of each record of a bulk group."""
-
-_WITHOUT_TRANSACTIONS = {"awsathena", "bigquery", "clickhouse", "databricks", "hive", "impala", "presto", "trino"}
 
 
 class Plan:
@@ -42,16 +46,26 @@ class Plan:
 
 
 class Dialect:
-    def __init__(self, name: str) -> None:
-        self.name = name
-        self.has_transactions = name not in _WITHOUT_TRANSACTIONS
+    """All that is particular to one kind of database. A `Database` chooses its own once, when it connects."""
+
+    syntax = Syntax()
+    has_transactions = True
+    has_savepoints = False
 
     def engine_options(self, driver: str) -> dict[str, Any]:
         """Further arguments of `create_engine`."""
         return {}
 
-    def adopt(self, connection: Any, sqlalchemy_dialect: Any) -> None:
-        """Sets up a driver's connection that a hook has opened."""
+    def adopt(self, connection: Any, sqlalchemy_dialect: Any, extras: Mapping[str, Any]) -> None:
+        """Sets up a driver's connection that a hook has opened. `extras` are those of the Airflow connection."""
+        if sqlalchemy_dialect.driver == "pyodbc":
+            connection.autocommit = False
+
+    def table(self, connection: Connection, name: str) -> "TargetTable":
+        """What loads a table of this database. Those classes are imported here, since a query needs none of them."""
+        from airflow_batch.services.sql.tables.table import TargetTable
+
+        return TargetTable(connection, self, name)
 
     def begin(self, connection: Connection, *, writes: bool, deadline: float) -> None:
         """Starts a transaction that, where the database can do so, is interrupted at `deadline`."""
@@ -72,6 +86,17 @@ class Dialect:
         if "IntegrityError" in kinds:
             return SqlConstraintError
         return SqlError if kinds.isdisjoint({"DataError", "OverflowError", "ValueError"}) else SqlValueError
+
+
+class MinimalDialect(DefaultDialect):
+    """The start of a SQLAlchemy dialect of our own, for a database whose provider brings none."""
+
+    class _Compiler(SQLCompiler):
+        def visit_empty_set_expr(self, element_types: Any, **options: Any) -> str:
+            return "SELECT NULL WHERE 1 = 0"
+
+    statement_compiler = _Compiler
+    supports_native_decimal = True
 
 
 def milliseconds_until(deadline: float) -> int:

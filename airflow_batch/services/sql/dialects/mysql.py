@@ -3,12 +3,12 @@
 import copy
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from itertools import chain
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 from sqlalchemy import Connection, bindparam, text
@@ -17,6 +17,8 @@ from sqlalchemy.exc import DBAPIError
 from airflow_batch import dates
 from airflow_batch.columns import Column
 from airflow_batch.services.sql.dialects.base import Dialect, Group, Plan, cursor_of, milliseconds_until
+from airflow_batch.services.sql.dialects.mysql_drivers import keep_invalid_dates, require_tls
+from airflow_batch.services.sql.dialects.mysql_zone import SessionZone
 from airflow_batch.services.sql.errors import (
     SqlConflictError,
     SqlConstraintError,
@@ -26,9 +28,13 @@ from airflow_batch.services.sql.errors import (
     SqlValueError,
 )
 from airflow_batch.services.sql.inserts import Insert, percent_escaped
+from airflow_batch.services.sql.lexing import MYSQL
 from airflow_batch.services.sql.results import Field
 from airflow_batch.services.sql.statement import Slot, Statement, scalar
 from airflow_batch.values import decode, encode
+
+if TYPE_CHECKING:
+    from airflow_batch.services.sql.tables.table import TargetTable
 
 _CODES: dict[type[SqlError], tuple[int, ...]] = {
     SqlConflictError: (1020, 1213),
@@ -42,8 +48,8 @@ _STATEMENT_BYTES = 1024 * 1024
 """The values in one statement. Escaping may double them, and the least `max_allowed_packet` in use is 4 MB."""
 
 # The protocol's codes for the types of a result's columns, and its flag for a number without a sign.
-_TIME, _BIT, _JSON, _DECIMAL, _BLOBS, _UNSIGNED = 11, 16, 245, 246, range(249, 253), 32
-_COLUMNS = {7: Column("timestamp"), 10: Column("date"), 12: Column("timestamp")}
+_TIMESTAMP, _TIME, _BIT, _JSON, _DECIMAL, _BLOBS, _UNSIGNED = 7, 11, 16, 245, 246, range(249, 253), 32
+_COLUMNS = {10: Column("date"), 12: Column("timestamp")}
 _COLUMNS |= dict.fromkeys((1, 2, 3, 8, 9, 13), Column("integer")) | dict.fromkeys((4, 5), Column("number"))
 
 _NAMED = "table_name IN :names AND ({0} = database() OR {0} IN :names)"
@@ -54,16 +60,26 @@ _CAST_TO_TIME = re.compile(r"\s+as\s+date(time)?\b", re.I)
 
 
 class MySQL(Dialect):
+    syntax = MYSQL
+    has_savepoints = True
+
     def engine_options(self, driver: str) -> dict[str, Any]:
         # mysql-connector has no escape for "%s", which date_format() uses for the seconds.
         return {"paramstyle": "pyformat"} if driver == "mysql" else {}
 
-    def adopt(self, connection: Any, sqlalchemy_dialect: Any) -> None:
+    def adopt(self, connection: Any, sqlalchemy_dialect: Any, extras: Mapping[str, Any]) -> None:
+        require_tls(connection, extras)
         if sqlalchemy_dialect.driver == "mysqlconnector":
             # SQLAlchemy buffers its results, since this driver by default cannot close a cursor that has rows left.
             connection.can_consume_results = sqlalchemy_dialect.supports_server_side_cursors = True
         else:  # The connection's `cursor` extra may ask for rows as dictionaries.
             connection.cursorclass = sqlalchemy_dialect.loaded_dbapi.cursors.Cursor
+        keep_invalid_dates(connection, sqlalchemy_dialect.driver)
+
+    def table(self, connection: Connection, name: str) -> "TargetTable":
+        from airflow_batch.services.sql.tables.mysql import MySQLTable
+
+        return MySQLTable(connection, self, name)
 
     def begin(self, connection: Connection, *, writes: bool, deadline: float) -> None:
         if deadline < math.inf:
@@ -111,6 +127,8 @@ class _Plan(Plan):
         tail = insert and is_undoable and insert.tail_for_many("VALUES({})")
         if statement.slots:
             statement = _with_times_converted(statement, insert, _time_columns(connection, names))
+        # It must be asked now, as the connection is busy while rows arrive.
+        self._zone = None if statement.only_writes else SessionZone.of(connection)
         super().__init__(statement, is_undoable=is_undoable)
         self.can_execute_many = False
         aliases = {alias.lower() for alias in re.findall(r"(?i)\bas\s+`?([\w$]+)", statement.query)}
@@ -143,6 +161,8 @@ class _Plan(Plan):
             return Field(Column("json"), _parsed_json)
         if code == _BIT:
             return Field(Column("integer"), lambda bits: int.from_bytes(bits) if type(bits) is bytes else bits)
+        if code == _TIMESTAMP and self._zone:
+            return Field(Column("timestamptz"), self._zone.read)
         if code == _TIME:
             return Field(None, _clock)
         return Field(_COLUMNS.get(code), None if code in _COLUMNS else _joined_set)
@@ -225,7 +245,7 @@ def _with_times_converted(statement: Statement, insert: Insert | None, time_colu
     return converted
 
 
-def _zoned_time(value: Any) -> datetime | None:
+def zoned_time(value: Any) -> datetime | None:
     with suppress(ValueError):
         if type(value) is str and isinstance(moment := dates.read_iso(value), datetime) and moment.tzinfo:
             return moment
@@ -233,19 +253,19 @@ def _zoned_time(value: Any) -> datetime | None:
 
 
 def _unix_time(value: Any) -> Decimal | None:
-    if not (moment := _zoned_time(value)):
+    if not (moment := zoned_time(value)):
         return None
     return Decimal((moment - datetime.fromtimestamp(0, UTC)) // timedelta(microseconds=1)).scaleb(-6)
 
 
-def in_utc(value: Any) -> Any:
+def _in_utc(value: Any) -> Any:
     """A time that has a zone as UTC without one. Any other value is bound as ever."""
-    moment = _zoned_time(value)
+    moment = zoned_time(value)
     return moment.astimezone(UTC).replace(tzinfo=None).isoformat() if moment else scalar(value)
 
 
 def _each_in_utc(convert: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    return in_utc if convert is scalar else lambda members: list(map(in_utc, convert(members)))
+    return _in_utc if convert is scalar else lambda members: list(map(_in_utc, convert(members)))
 
 
 def _clock(length: timedelta) -> Any:

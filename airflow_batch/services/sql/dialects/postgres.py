@@ -2,12 +2,13 @@
 
 import logging
 import math
+import os
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from decimal import Decimal
 from types import NoneType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sqlalchemy import Connection
 
@@ -25,9 +26,13 @@ from airflow_batch.services.sql.errors import (
     SqlValueError,
 )
 from airflow_batch.services.sql.inserts import Insert, percent_escaped
+from airflow_batch.services.sql.lexing import POSTGRES
 from airflow_batch.services.sql.results import Field, RecordSink, distinct_names
 from airflow_batch.services.sql.statement import Statement, array_literal, scalar
 from airflow_batch.values import encode
+
+if TYPE_CHECKING:
+    from airflow_batch.services.sql.tables.table import TargetTable
 
 _CODES: dict[type[SqlError], tuple[str, ...]] = {  # Prefixes of SQLSTATEs.
     SqlUnavailableError: ("08", "25006", "53", "57P", "58"),
@@ -42,7 +47,7 @@ _PARAMETER_TYPES = """
     SELECT CASE WHEN 'd' IN (type.typtype, member.typtype) THEN '' ELSE format_type(type.oid, -1) END
     FROM pg_prepared_statements, unnest(parameter_types) WITH ORDINALITY AS parameter (type, number)
     JOIN pg_type AS type ON type.oid = parameter.type LEFT JOIN pg_type AS member ON member.oid = type.typelem
-    WHERE name = 'airflow_batch' ORDER BY number
+    WHERE name = %s ORDER BY number
 """
 
 # psycopg warns of its own clean-up after each executemany that fails, which we report properly.
@@ -50,26 +55,41 @@ logging.getLogger("psycopg").addFilter(lambda record: not str(record.msg).starts
 
 
 class Postgres(Dialect):
+    """Nothing here outlasts its transaction, since behind a pooler such as PgBouncer the next has another session."""
+
+    syntax = POSTGRES
+
     def engine_options(self, driver: str) -> dict[str, Any]:
         return {"executemany_mode": "values_plus_batch"} if driver == "psycopg2" else {}
 
-    def adopt(self, connection: Any, sqlalchemy_dialect: Any) -> None:
+    def adopt(self, connection: Any, sqlalchemy_dialect: Any, extras: Mapping[str, Any]) -> None:
         if driver := driver_named(sqlalchemy_dialect.driver):
             driver(connection).set_up()
+
+    def table(self, connection: Connection, name: str) -> "TargetTable":
+        from airflow_batch.services.sql.tables.postgres import PostgresTable
+
+        if not _has_fast_paths(connection):
+            return super().table(connection, name)
+        self.has_savepoints = True
+        return PostgresTable(connection, self, name)
 
     def begin(self, connection: Connection, *, writes: bool, deadline: float) -> None:
         if deadline < math.inf:
             connection.exec_driver_sql(f"SET LOCAL statement_timeout = {milliseconds_until(deadline)}")
 
     def plan(self, connection: Connection, statement: Statement) -> Plan:
-        return _Plan(statement) if has_fast_paths(connection) else Plan(statement, is_undoable=True)
+        return _Plan(statement) if _has_fast_paths(connection) else Plan(statement, is_undoable=True)
 
     def classify(self, error: BaseException) -> type[SqlError]:
         code = _sqlstate(error)
+        # A row that row-level security refuses has the code of a missing privilege, and its message is translated.
+        if getattr(getattr(error, "diag", None), "source_function", None) == "ExecWithCheckOptions":
+            return SqlConstraintError
         return next((kind for kind, codes in _CODES.items() if code.startswith(codes)), None) or super().classify(error)
 
 
-def has_fast_paths(connection: Connection) -> bool:
+def _has_fast_paths(connection: Connection) -> bool:
     """Redshift speaks PostgreSQL's protocol, and calls itself version 8."""
     dialect = connection.dialect
     return driver_named(dialect.driver) is not None and (dialect.server_version_info or ()) >= (12,)
@@ -144,10 +164,12 @@ class _Plan(Plan):
         """
         numbers = {slot: f"${number}" for number, slot in enumerate(insert.slots, 1)}
         statement = self.statement.render(numbers.__getitem__, str, end=insert.row[1] + 1)
-        cursor.execute(f"PREPARE airflow_batch AS {statement}")
-        cursor.execute(_PARAMETER_TYPES)
+        # A rollback does not remove it, so a call that is cancelled here leaves it to the session's next user.
+        prepared = f"airflow_batch_{os.urandom(8).hex()}"
+        cursor.execute(f"PREPARE {prepared} AS {statement}")
+        cursor.execute(_PARAMETER_TYPES, [prepared])
         types = [name for (name,) in cursor.fetchall()]
-        cursor.execute("DEALLOCATE airflow_batch")
+        cursor.execute(f"DEALLOCATE {prepared}")
         return types
 
     def _from_arrays(self, insert: Insert, kinds: list[str]) -> str:

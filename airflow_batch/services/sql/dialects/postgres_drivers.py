@@ -62,6 +62,8 @@ class Psycopg(Driver):
 
         connection = self._connection
         connection.row_factory = tuple_row
+        # A prepared statement belongs to a session. Behind a pooler, its name may stand for another client's.
+        connection.prepare_threshold = None
         connection.adapters.register_dumper(float, FloatDumper)
         connection.adapters.register_loader(types.INTERVAL, IntervalLoader)
         set_json_loads(decode, connection)

@@ -3,13 +3,17 @@
 import math
 import time
 from decimal import Decimal
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sqlalchemy import Connection
 
 from airflow_batch.services.sql.dialects.base import Dialect, Plan, milliseconds_until
 from airflow_batch.services.sql.errors import SqlError, SqlUnavailableError
+from airflow_batch.services.sql.lexing import Syntax
 from airflow_batch.services.sql.statement import Statement
+
+if TYPE_CHECKING:
+    from airflow_batch.services.sql.tables.table import TargetTable
 
 LOCK_PATIENCE = 60
 """The seconds that a call waits for another process to release a SQLite file."""
@@ -25,6 +29,14 @@ def prepare_sqlite() -> None:
 
 
 class SQLite(Dialect):
+    syntax = Syntax(bracketed_names=True)
+    has_savepoints = True
+
+    def table(self, connection: Connection, name: str) -> "TargetTable":
+        from airflow_batch.services.sql.tables.sqlite import SQLiteTable
+
+        return SQLiteTable(connection, self, name)
+
     def begin(self, connection: Connection, *, writes: bool, deadline: float) -> None:
         if deadline < math.inf:
             driver: Any = connection.connection.driver_connection

@@ -32,19 +32,19 @@ class AppendLog:
         """`folder` lasts for the run. Records are known by their `key`, if there is one."""
         self._store, self._folder, self._key = store, f"{folder}/{key_part(table)}", key
         self._load = sha256(self._folder.encode()).hexdigest()
+
+    def create_receipts(self, database: Database, schema: str | None) -> None:
+        """In a transaction of its own, so that loads of other tables need not wait for this one."""
         self._receipts = sa.Table(
             RECEIPTS,
             sa.MetaData(),
             sa.Column("load_id", sa.String(64), primary_key=True),
             sa.Column("load_number", sa.Integer, primary_key=True, autoincrement=False),
             sa.Column("receipt", sa.String(32), nullable=False),
-            schema=sa.quoted_name(table.partition(".")[0], quote=True) if "." in table else None,
+            schema=schema and sa.quoted_name(schema, quote=True),
             quote=True,
             mysql_engine="InnoDB",
         )
-
-    def create_receipts(self, database: Database) -> None:
-        """In a transaction of its own, so that loads of other tables need not wait for this one."""
         try:
             with database.transaction(writes=True) as transaction:
                 self._receipts.create(transaction.connection, checkfirst=True)

@@ -42,6 +42,8 @@ class Profile:
     """What a new column must hold."""
 
     column: Column
+    is_declared: bool = False
+    """Its type is the user's choice."""
     is_long: bool = False
     """Some number fits neither 64 bits nor a float."""
     whole_digits: int = 0
@@ -50,6 +52,11 @@ class Profile:
     _kinds: set[type] = field(default_factory=set)
     _times: set[LogicalType] = field(default_factory=set)
     _exceeds_float: bool = False
+
+    @property
+    def may_widen(self) -> bool:
+        """Whether the type is only a guess that later records may outgrow, as 19.99 does that of 20."""
+        return self.column.type == "integer" and not self.is_declared
 
     def add(self, values: list[Any]) -> None:
         self._kinds |= (kinds := set(map(type, values)) - {NoneType})
@@ -89,7 +96,8 @@ class Data:
         self.records, self._declared = records, declared or {}
         self._known = (records.columns if isinstance(records, LazyList) else None) or {}
 
-    def blocks(self) -> Iterator[list[Any]]:
+    def blocks(self, needed: Sequence[str] = ()) -> Iterator[list[Any]]:
+        """The records, a block at a time. If only some keys are `needed`, they may lack the others."""
         if isinstance(self.records, LazyList):  # Its own blocks are smaller than suits a database.
             return filter(None, map(decode_lines, self.records.lines()))
         return blocks_of(self.records, 2000)
@@ -122,7 +130,7 @@ class Data:
         )
 
     def profiles(self, names: Sequence[str]) -> dict[str, Profile]:
-        profiles = {name: Profile(self.column(name)) for name in names}
+        profiles = {name: Profile(self.column(name), bool(self._declared.get(name))) for name in names}
         numeric = any(profile.column.type in _NUMERIC for profile in profiles.values()) and self._has_long_numbers()
         unsettled = [
             name

@@ -12,6 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, time
 from decimal import Decimal, InvalidOperation
+from fractions import Fraction
 from functools import partial
 from types import NoneType
 from typing import Any, Literal, NamedTuple
@@ -66,11 +67,23 @@ class TableColumn:
     """What an array holds."""
     is_required: bool = False
     """It is NOT NULL and has no default."""
+    is_generated: bool = False
+    """The database computes it, and takes no value for it."""
+    is_identity: bool = False
+    """It is GENERATED ALWAYS AS IDENTITY, so it takes a value in a new row only."""
+    can_widen: bool = False
+    """A load made it for whole numbers, and may change it to hold decimals."""
+    tick: Fraction | None = None
+    """The seconds between two times that it can hold, where that is no power of ten."""
 
 
 class MisfitError(Exception):
     def __init__(self, value: Any, problem: str) -> None:
         super().__init__(f"{preview(value, 60)} {problem}")
+
+
+class FractionError(MisfitError):
+    """A number that is not whole has met a column of whole numbers."""
 
 
 class Fitter(NamedTuple):
@@ -111,6 +124,8 @@ def _fitter(column: TableColumn, source: LogicalType | None) -> Fitter:
             return Fitter(_all_match(_DAY), _date)
         case "time":
             return Fitter(_all_match(pattern := rf"-?\d?{_clock(limit)}"), partial(_time, re.compile(pattern), limit))
+        case "timestamp" if column.tick:
+            return Fitter(_never, partial(_on_a_tick, column.tick))
         case "timestamp" | "timestamptz":
             zone = f"{_ZONE}?" if column.kind == "timestamptz" else ""
             return Fitter(_all_match(f"{_DAY}(?:[T ]{_clock(limit)}{zone})?"), partial(_timestamp, limit, bool(zone)))
@@ -189,7 +204,7 @@ def _has_more_places(number: Decimal, places: int) -> bool:
 
 def _integer(value: Any) -> int:
     if _has_more_places(number := _number(value), 0):
-        raise MisfitError(value, "is not a whole number. If it is right, alter the column to a decimal type")
+        raise FractionError(value, "is not a whole number. If it is right, alter the column to a decimal type")
     return int(number)
 
 
@@ -263,6 +278,15 @@ def _timestamp(digits: int | None, has_zone: bool, value: Any) -> Any:
         except OverflowError:
             raise MisfitError(value, "is out of range in UTC") from None
     return moment.isoformat()
+
+
+def _on_a_tick(tick: Fraction, value: Any) -> Any:
+    """Such a column shows a time to the millisecond, so a value fits if it is how some tick is shown."""
+    moment = _moment(fitted := _timestamp(3, False, value), 3)
+    seconds = moment.second + Fraction(moment.microsecond, 10**6)
+    if round(round(seconds / tick) * tick, 3) != seconds:
+        raise MisfitError(value, f"would be rounded, since the column keeps times in steps of {tick} s")
+    return fitted
 
 
 def _binary(value: Any) -> bytes:

@@ -1,33 +1,40 @@
-"""The steps of a load: make the table ready, send the rows, and find those that the database refuses."""
+"""The steps of a load: make the table ready, remove the rows that must go, and send the new ones."""
 
-from collections.abc import Callable, Iterator, Sequence
+import logging
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from itertools import islice
-from typing import Any, Literal
+from datetime import datetime
+from typing import Any, Literal, NamedTuple
 
-from sqlalchemy import Connection
-
-from airflow_batch.errors import did_you_mean, plural
+from airflow_batch.columns import Column
+from airflow_batch.errors import did_you_mean
+from airflow_batch.lists.writing import ListWriter
 from airflow_batch.services.sql.database import Database, Transaction
-from airflow_batch.services.sql.dialects.postgres import has_fast_paths
-from airflow_batch.services.sql.errors import SqlError, SqlValueError
-from airflow_batch.services.sql.tables.append_log import AppendLog, Entry
-from airflow_batch.services.sql.tables.data import Data, Problems, TableError
-from airflow_batch.services.sql.tables.fitting import Fitter, MisfitError, TableColumn, fitter
-from airflow_batch.services.sql.tables.table import Table
+from airflow_batch.services.sql.errors import SqlError
+from airflow_batch.services.sql.tables import schema
+from airflow_batch.services.sql.tables.append_log import AppendLog
+from airflow_batch.services.sql.tables.data import Data, Profile, TableError
+from airflow_batch.services.sql.tables.fitting import TableColumn
+from airflow_batch.services.sql.tables.history import VALID_FROM, VALID_TO, History
+from airflow_batch.services.sql.tables.missing import MissingRows, check_rows_removed
+from airflow_batch.services.sql.tables.sender import Refusal, Sender, TooNarrowError, Write
+from airflow_batch.services.sql.tables.table import TargetTable
 
-_BLOCKS_PER_BATCH = 24
-"""A batch is sent under one savepoint, and stays in memory in case it must be split. This is about 6 MB of JSON."""
-_SAVEPOINT = "airflow_batch_rows"
-_SAMPLE = 20
+log = logging.getLogger(__name__)
+
+Mode = Literal["append", "upsert", "replace", "scd2"]
+
+_VALIDITY = (VALID_FROM, VALID_TO)
 
 
-@dataclass(frozen=True)
-class Refusal:
-    index: int
-    record: Any
-    error: SqlError
+class Loaded(NamedTuple):
+    failures: ListWriter
+    deleted: int
+
+
+class _IncompleteError(Exception):
+    """A row has failed after others were deleted, which only a whole list may cause."""
 
 
 @dataclass(frozen=True)
@@ -35,238 +42,166 @@ class Load:
     data: Data
     table: str
     key: Sequence[str]
-    mode: Literal["append", "upsert", "replace"]
-    new_columns: Literal["add", "ignore", "fail"]
+    mode: Mode
+    new_columns: schema.NewColumns
     max_refused: float
+    delete_missing: bool
+    max_removed_percent: float | None
+    left_out: int
+    """How many records the list lacks, since earlier stages have failed on them."""
+    as_of: datetime
     append_log: AppendLog | None
-    refused: Callable[[list[Refusal]], None]
-    """Is given the rows that fail, in order."""
+    new_list: Callable[[], ListWriter]
+    failure: Callable[[Refusal], Any]
+    """Makes what the list of failures holds for a row."""
     progress: Callable[[int], None]
+    blocks_per_batch: int = 24
+    """A batch is sent under one savepoint, and stays in memory in case it must be split. This is about 6 MB of JSON."""
 
-    def run(self, database: Database) -> None:
+    def run(self, database: Database) -> Loaded:
+        """Two things show only while the rows are sent. Both are rare, so the load then rolls back and starts again."""
+        self._check_names()
+        if self.append_log and self.data.names:
+            self.append_log.create_receipts(database, self._stored_schema(database))
+        widens, deletes = False, self.delete_missing and not self.left_out
+        while True:
+            try:
+                with database.transaction(writes=True) as transaction:
+                    loaded = self._attempt(database, transaction, widens=widens, deletes=deletes)
+            except TooNarrowError:
+                if widens:
+                    raise TableError(f"{self.table} was altered while it was being loaded. Try again.") from None
+                widens = True
+            except _IncompleteError:
+                deletes = False
+            else:
+                if self.delete_missing and not deletes:
+                    log.warning("No row of %s was deleted, since some records have failed.", self.table)
+                return loaded
+
+    def _check_names(self) -> None:
         names = self.data.names
         for name in self.key:
             if names and name not in names:
                 raise TableError(f"`key` names {name!r}, which is no column of the data. {did_you_mean(name, names)}")
-        if self.append_log and names:
-            self.append_log.create_receipts(database)
-        with database.transaction(writes=True) as transaction:
-            table = _table(transaction.connection, self.table)
-            table.lock()
-            # All DDL comes first, since on MySQL it commits.
-            columns, others = self._columns(table, names)
-            if self.mode == "replace" and (columns or others):
-                self._empty(table)
-            if not columns:
-                return
-            key = [columns[name] for name in self.key] if self.mode != "append" else []
-            table.prepare(list(columns.values()), key, others)
-            with self.append_log.entry(transaction.connection) if self.append_log else nullcontext() as entry:
-                _Sender(self, database, transaction, table, columns, entry).send_all()
+        if self.mode == "scd2" and (taken := [name for name in names if name.lower() in _VALIDITY]):
+            raise TableError(f"The mode scd2 fills {taken[0]!r} itself, but the records have that key. Rename it.")
 
-    def _columns(self, table: Table, names: list[str]) -> tuple[dict[str, TableColumn], list[TableColumn]]:
-        """Makes what is missing. Returns the table's column for each key that is written, and its other columns."""
-        fold: Callable[[str], str] = str.lower if table.ignores_case else str
-        if len(set(map(fold, names))) < len(names):
-            alike = [name for name in names if sum(fold(other) == fold(name) for other in names) > 1]
-            raise TableError(f"This database takes {alike[0]!r} and {alike[1]!r} for one column. Rename one of them.")
-        if self.mode != "upsert" and not table.has_transactions:
+    def _stored_schema(self, database: Database) -> str | None:
+        if "." not in self.table:
+            return None
+        with database.transaction(writes=False) as transaction:
+            return transaction.dialect.table(transaction.connection, self.table).find_schema()
+
+    def _attempt(self, database: Database, transaction: Transaction, *, widens: bool, deletes: bool) -> Loaded:
+        table, failures = transaction.dialect.table(transaction.connection, self.table), self.new_list()
+        table.lock()
+        # All DDL comes first, since on MySQL and others it commits.
+        if not (existing := self._ready(table)):
+            return Loaded(failures, 0)
+        columns = self._written(table, existing)
+        if widens:
+            columns = self._written(table, existing := self._widened(database, transaction, table, columns))
+        write, history = self._prepare(table, columns, existing)
+        missing = MissingRows(table, history) if deletes else None
+        sender = Sender(self, database, transaction, table, columns)
+        # Rows go before others come, so that a new row may take a unique value from one that has vanished.
+        replaced, deleted = self._empty(table) if self.mode == "replace" else 0, 0
+        if missing and missing.total:
+            if not sender.send_keys(missing.keys.add):
+                raise _IncompleteError
+            deleted = missing.remove(len(self.data.records), self.max_removed_percent)
+
+        def refused(refusals: list[Refusal]) -> None:
+            if refusals and deleted:
+                raise _IncompleteError
+            failures.extend(map(self.failure, refusals))
+
+        append_log = self.append_log if columns else None
+        with append_log.entry(transaction.connection) if append_log else nullcontext() as entry:
+            sender.send_all(write, entry, refused)
+        if replaced:  # Rows may have failed, or have shared a key.
+            self._check_shrinking(table, replaced, table.count())
+        table.finish()
+        return Loaded(failures, deleted)
+
+    def _ready(self, table: TargetTable) -> list[TableColumn] | None:
+        """Makes what is missing, and returns all the table's columns. None if there is neither a table nor a record."""
+        names, existing = self.data.names, table.find()
+        schema.refuse_alike(table, names)
+        if (self.mode != "upsert" or self.delete_missing) and not table.has_transactions:
             raise TableError(
-                f"{self.table} cannot roll back, so a failure would leave a part of the rows in it. Use the mode "
-                '"upsert", which can be repeated, or on MySQL give the table the engine InnoDB.'
+                f"{self.table} cannot roll back, so a failure would leave a part of the rows in it. It takes only a "
+                'plain "upsert", which can be repeated. On MySQL, give the table the engine InnoDB.'
             )
-        if (existing := table.existing_columns()) is None:
-            if not names:
-                return {}, []
-            if self.append_log:
-                self.append_log.forget()
-            table.create(self.data.profiles(names), self.key)
-            existing = table.existing_columns()
-        elif missing := [name for name in names if fold(name) not in {fold(each.name) for each in existing}]:
-            is_refused = self.new_columns == "fail" or (self.new_columns == "ignore" and missing == names)
-            if needed := [name for name in missing if is_refused or name in self.key]:
-                hint = did_you_mean(needed[0], [each.name for each in existing])
-                listed = f"{plural('column', len(needed))} {', '.join(map(repr, needed))}"
-                raise TableError(f"{self.table} has no {listed}. {hint}".strip())
-            if self.new_columns == "add":
-                for name, profile in self.data.profiles(missing).items():
-                    table.add_column(name, profile)
-                existing = table.existing_columns()
-        others = {fold(column.name): column for column in existing or ()}
-        return {name: others.pop(fold(name)) for name in names if fold(name) in others}, list(others.values())
+        if existing is not None:
+            if self.mode == "scd2":
+                schema.require(table, _VALIDITY, existing, "The mode scd2 keeps a table's history in those two.")
+            return schema.add_missing(table, existing, self.data, self.key, self.new_columns)
+        if not names:
+            return None
+        if self.append_log:
+            self.append_log.forget()
+        profiles = self.data.profiles(names)
+        if self.mode == "scd2":
+            profiles |= dict.fromkeys(_VALIDITY, Profile(Column("timestamptz")))
+        table.create(profiles, [*self.key, VALID_FROM] if self.mode == "scd2" else self.key)
+        return table.existing_columns()
 
-    def _empty(self, table: Table) -> None:
+    def _written(self, table: TargetTable, existing: list[TableColumn]) -> dict[str, TableColumn]:
+        """The table's column for each key of the records that is written."""
+        # An empty list has no keys of its own, and yet it says which rows are missing.
+        names = self.data.names or (self.key if self.delete_missing or self.mode == "scd2" else [])
+        schema.require(table, self.key if names else (), existing)
+        found = schema.matched(names, existing)
+        columns = {name: column for name, column in found.items() if not column.is_generated}
+        if generated := [name for name in found if name not in columns and (name in self.key or not columns)]:
+            raise TableError(f"{self.table} computes {generated[0]!r} itself, so it cannot be the key or all of a row.")
+        return columns
+
+    def _widened(
+        self, database: Database, transaction: Transaction, table: TargetTable, columns: dict[str, TableColumn]
+    ) -> list[TableColumn]:
+        """Widens the columns that need it, and returns all of the table's."""
+        for column in schema.too_narrow(self.data, columns):
+            try:
+                with database.translating(transaction):
+                    table.widen(column)
+            except SqlError as error:
+                if error.repeatable:
+                    raise
+                raise TableError(
+                    f"The column {column.name!r} of {self.table} was made for whole numbers and must now hold "
+                    f"decimals, but it cannot be altered: {error}"
+                ) from None
+            log.info("Widened the column %r of %s to %s.", column.name, self.table, table.widened_type)
+        return table.existing_columns() or []
+
+    def _prepare(
+        self, table: TargetTable, columns: dict[str, TableColumn], existing: list[TableColumn]
+    ) -> tuple[Write, History | None]:
+        """What writes a batch of rows in this mode, and the table's history if it keeps one."""
+        key = [columns[name] for name in self.key] if columns and self.mode != "append" else []
+        table.prepare(list(columns.values()), key)
+        if self.mode == "scd2":
+            start, end = schema.matched(_VALIDITY, existing).values()
+            history = History(table, start, end, self.as_of)
+            return history.write, history
+        if not key:
+            return table.append, None
+        table.prepare_upsert([column for column in existing if column not in table.columns])
+        return table.upsert, None
+
+    def _empty(self, table: TargetTable) -> int:
+        """Returns how many rows the table had."""
         if dependents := table.dependents():
             raise TableError(
                 f"Replacing {self.table} would delete or change rows of {dependents[0]}, through its foreign key. "
-                'Use the mode "upsert".'
+                'Use the mode "upsert", with `delete_missing`.'
             )
+        self._check_shrinking(table, before := table.count(), len(self.data.records))
         table.empty()
+        return before
 
-
-def _table(connection: Connection, name: str) -> Table:
-    match connection.dialect.name:
-        case "postgresql" if has_fast_paths(connection):
-            from airflow_batch.services.sql.tables.postgres import PostgresTable
-
-            return PostgresTable(connection, name)
-        case "mysql" | "mariadb":
-            from airflow_batch.services.sql.tables.mysql import MySQLTable
-
-            return MySQLTable(connection, name)
-        case "sqlite":
-            from airflow_batch.services.sql.tables.sqlite import SQLiteTable
-
-            return SQLiteTable(connection, name)
-    return Table(connection, name)
-
-
-@dataclass(frozen=True)
-class _Rows:
-    indexes: Sequence[int]
-    """The place of each in the whole list."""
-    records: list[Any]
-    columns: list[list[Any]]
-
-    def at(self, positions: Sequence[int]) -> "_Rows":
-        indexes, records, *columns = (
-            [each[at] for at in positions] for each in (self.indexes, self.records, *self.columns)
-        )
-        return _Rows(indexes, records, columns)
-
-    def without(self, positions: set[int]) -> "_Rows":
-        return self.at([at for at in range(len(self.records)) if at not in positions]) if positions else self
-
-
-class _Sender:
-    def __init__(
-        self,
-        load: Load,
-        database: Database,
-        transaction: Transaction,
-        table: Table,
-        columns: dict[str, TableColumn],
-        entry: Entry | None,
-    ) -> None:
-        self._load, self._database, self._transaction, self._table, self._entry = (
-            load,
-            database,
-            transaction,
-            table,
-            entry,
-        )
-        self._fitters = {name: fitter(column, load.data.column(name).type) for name, column in columns.items()}
-        self._can_roll_back = table.has_transactions
-        self._refusals: list[Refusal] = []
-        """Those of the current batch."""
-        self._first_refusals: list[Refusal] = []
-        self._refused = self._read = 0
-        self._added_before: _Rows | None = None
-
-    def send_all(self) -> None:
-        blocks = self._blocks()
-        for first in blocks:
-            self._send_batch(first, islice(blocks, _BLOCKS_PER_BATCH - 1))
-            self._load.refused(sorted(self._refusals, key=lambda refusal: refusal.index))
-            self._refusals = []
-            self._load.progress(self._read)
-        if self._added_before and not self._table.holds_any(self._added_before.columns):
-            raise TableError(
-                f"This run has added these rows to {self._load.table} before, but they are no longer there. An append "
-                "adds no row twice in one run. To add them again, start the whole run afresh."
-            )
-
-    def _blocks(self) -> Iterator[_Rows]:
-        """The rows that are left to send."""
-        for records in self._load.data.blocks():
-            self._transaction.check_time()
-            problems: Problems = {}
-            rows = _Rows(range(self._read, self._read + len(records)), records, self._fitted(records, problems))
-            self._read += len(records)
-            skipped = set(self._entry.added_before(records)) if self._entry else set()
-            if not self._added_before and (sample := sorted(skipped - problems.keys())[:_SAMPLE]):
-                self._added_before = rows.at(sample)
-            for position in sorted(problems.keys() - skipped):
-                self._refuse(rows.indexes[position], records[position], SqlValueError(problems[position]))
-            yield rows.without(skipped | problems.keys())
-
-    def _fitted(self, records: list[Any], problems: Problems) -> list[list[Any]]:
-        columns = self._load.data.columns_of(records, list(self._fitters), problems)
-        for (name, each), values in zip(self._fitters.items(), columns, strict=True):
-            if not each.passes(values):
-                _fit_each(each, name, values, problems)
-            if name in self._load.key and None in values:
-                for position in (position for position, value in enumerate(values) if value is None):
-                    problems.setdefault(position, f"Column {name!r} is part of the key, and is null.")
-        return columns
-
-    def _send_batch(self, first: _Rows, others: Iterator[_Rows]) -> None:
-        """The blocks are made while the database takes those before them."""
-        sent = [first]
-
-        def remembered() -> Iterator[_Rows]:
-            yield first
-            for rows in others:
-                sent.append(rows)
-                yield rows
-
-        if self._attempt(remembered()):
-            for rows in sent:
-                self._isolate(rows)
-        else:
-            self._accept(sent)
-
-    def _isolate(self, rows: _Rows) -> None:
-        if not (error := self._attempt(iter([rows]))):
-            self._accept([rows])
-        elif (count := len(rows.records)) == 1:
-            self._refuse(rows.indexes[0], rows.records[0], error)
-        else:
-            self._isolate(rows.at(range(count // 2)))
-            self._isolate(rows.at(range(count // 2, count)))
-
-    def _attempt(self, blocks: Iterator[_Rows]) -> SqlError | None:
-        """Sends all the rows or none. Returns the error if some row is to blame for it."""
-        table, connection = self._table, self._transaction.connection
-        if not table.has_savepoints:
-            table.write(rows.columns for rows in blocks if rows.records)
-            return None
-        self._transaction.check_time()
-        failure = None
-        connection.dialect.do_savepoint(connection, _SAVEPOINT)
-        try:
-            with self._database.translating(self._transaction):
-                table.write(rows.columns for rows in blocks if rows.records)
-        except SqlError as error:
-            if not error.blames_row:
-                raise
-            failure = error
-            connection.dialect.do_rollback_to_savepoint(connection, _SAVEPOINT)
-        connection.dialect.do_release_savepoint(connection, _SAVEPOINT)
-        return failure
-
-    def _accept(self, blocks: list[_Rows]) -> None:
-        if self._entry:
-            for rows in blocks:
-                self._entry.add(rows.records)
-
-    def _refuse(self, index: int, record: Any, error: SqlError) -> None:
-        self._refusals.append(refusal := Refusal(index, record, error.with_traceback(None)))
-        self._first_refusals = [*self._first_refusals, refusal][:5]
-        self._refused += 1
-        if self._refused > self._load.max_refused:
-            listed = "".join(f"\n  record {each.index}: {each.error}" for each in self._first_refusals)
-            outcome = "nothing was loaded" if self._can_roll_back else "the load was stopped"
-            raise TableError(
-                f"{self._load.table} refused more rows than max_failed_records ({self._load.max_refused:g}) allows, "
-                f"so {outcome}.{listed}"
-            )
-
-
-def _fit_each(each: Fitter, name: str, values: list[Any], problems: Problems) -> None:
-    for position, value in enumerate(values):
-        if value is not None:
-            try:
-                values[position] = each.fit(value)
-            except MisfitError as error:
-                problems.setdefault(position, f"Column {name!r}: {error}.")
+    def _check_shrinking(self, table: TargetTable, before: int, after: int) -> None:
+        check_rows_removed(table, max(before - after, 0), before, after, self.max_removed_percent)
