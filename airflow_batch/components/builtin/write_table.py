@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from airflow_batch.components.base import ConfigError, Items, Placement, Report, StageContext, Traits
+from airflow_batch.components.base import ConfigError, Items, ListWriter, Placement, Report, StageContext, Traits
 from airflow_batch.components.database import DatabaseComponent
 from airflow_batch.expressions import has_template
 from airflow_batch.formats.options import ColumnType
@@ -97,7 +97,7 @@ class WriteTable(DatabaseComponent):
         )
         return Report(output, counts.stats(total, time.monotonic() - started), failed)
 
-    def load(self, context: StageContext) -> "Load":
+    def load(self, context: StageContext) -> "Load[ListWriter]":
         from airflow_batch.services.sql.tables.append_log import AppendLog
         from airflow_batch.services.sql.tables.data import Data
         from airflow_batch.services.sql.tables.load import Load

@@ -53,6 +53,6 @@ def test_nothing_is_left_in_the_session(db, write):
 
     database = Database("test")
     with pytest.raises(InterruptedError):  # The driver cancels the COPY.
-        Query(database, "SELECT generate_series(1, 1e9)", has_effects=False).run({}, Impatient(), expects_many=True)
+        Query(database, "SELECT generate_series(1, 2e7)", has_effects=False).run({}, Impatient(), expects_many=True)
     database.close()
     assert (len(db.ids()), db.rows(LEFT_BEHIND)) == (12, before)

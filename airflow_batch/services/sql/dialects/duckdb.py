@@ -1,5 +1,6 @@
 """DuckDB. Its provider brings no SQLAlchemy dialect, so the little of one that we need is here."""
 
+import warnings
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import TYPE_CHECKING, Any
@@ -28,6 +29,9 @@ _TYPES: dict[str, LogicalType] = {
     "UUID": "uuid",
 }
 _FETCH = 2048
+
+# DuckDB recommends its relational API for Arrow, but SQLAlchemy needs a cursor's description and its timing.
+warnings.filterwarnings("ignore", "Arrow output on a DB-API result", module=__name__)
 
 
 class DuckDB(Dialect):

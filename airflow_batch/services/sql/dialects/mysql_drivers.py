@@ -38,7 +38,7 @@ def keep_invalid_dates(connection: Any, driver: str) -> None:
 
         moment, day = convert(MySQLConverter._datetime_to_python), convert(MySQLConverter._date_to_python)
         methods = {"_date_to_python": day, "_datetime_to_python": moment, "_timestamp_to_python": moment}
-        connection.set_converter_class(type("Converter", (MySQLConverter,), methods))
+        connection.converter_class = type("Converter", (MySQLConverter,), methods)
 
 
 def _date_or_text(parse: Callable[[Any], Any], text: Any) -> Any:

@@ -56,7 +56,7 @@ def _pattern(name: str) -> str:
     return re.sub(r"[\\%]", "_", name)
 
 
-class SQLAlchemyDialect(PyODBCConnector, MinimalDialect):  # type: ignore[misc]
+class SQLAlchemyDialect(PyODBCConnector, MinimalDialect):
     name = "odbc"
     supports_statement_cache = True
 

@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any, Literal, NamedTuple
+from typing import Any, Generic, Literal, TypeVar
 
 from airflow_batch.columns import Column
 from airflow_batch.errors import did_you_mean
-from airflow_batch.lists.writing import ListWriter
 from airflow_batch.services.sql.database import Database, Transaction
 from airflow_batch.services.sql.errors import SqlError
+from airflow_batch.services.sql.results import RecordSink
 from airflow_batch.services.sql.tables import schema
 from airflow_batch.services.sql.tables.append_log import AppendLog
 from airflow_batch.services.sql.tables.data import Data, Profile, TableError
@@ -25,12 +25,9 @@ log = logging.getLogger(__name__)
 
 Mode = Literal["append", "upsert", "replace", "scd2"]
 
+Failures = TypeVar("Failures", bound=RecordSink)
+
 _VALIDITY = (VALID_FROM, VALID_TO)
-
-
-class Loaded(NamedTuple):
-    failures: ListWriter
-    deleted: int
 
 
 class _IncompleteError(Exception):
@@ -38,7 +35,7 @@ class _IncompleteError(Exception):
 
 
 @dataclass(frozen=True)
-class Load:
+class Load(Generic[Failures]):
     data: Data
     table: str
     key: Sequence[str]
@@ -51,15 +48,19 @@ class Load:
     """How many records the list lacks, since earlier stages have failed on them."""
     as_of: datetime
     append_log: AppendLog | None
-    new_list: Callable[[], ListWriter]
+    new_list: Callable[[], Failures]
     failure: Callable[[Refusal], Any]
     """Makes what the list of failures holds for a row."""
     progress: Callable[[int], None]
     blocks_per_batch: int = 24
     """A batch is sent under one savepoint, and stays in memory in case it must be split. This is about 6 MB of JSON."""
 
-    def run(self, database: Database) -> Loaded:
-        """Two things show only while the rows are sent. Both are rare, so the load then rolls back and starts again."""
+    def run(self, database: Database) -> tuple[Failures, int]:
+        """Returns the list of the rows that have failed, and how many rows were deleted.
+
+        That a column must be widened, or that nothing may be deleted, shows only while the rows are sent. Both are
+        rare, so the load then rolls back and starts again, and needs no pass over the records to look for them.
+        """
         self._check_names()
         if self.append_log and self.data.names:
             self.append_log.create_receipts(database, self._stored_schema(database))
@@ -93,12 +94,14 @@ class Load:
         with database.transaction(writes=False) as transaction:
             return transaction.dialect.table(transaction.connection, self.table).find_schema()
 
-    def _attempt(self, database: Database, transaction: Transaction, *, widens: bool, deletes: bool) -> Loaded:
+    def _attempt(
+        self, database: Database, transaction: Transaction, *, widens: bool, deletes: bool
+    ) -> tuple[Failures, int]:
         table, failures = transaction.dialect.table(transaction.connection, self.table), self.new_list()
         table.lock()
         # All DDL comes first, since on MySQL and others it commits.
         if not (existing := self._ready(table)):
-            return Loaded(failures, 0)
+            return failures, 0
         columns = self._written(table, existing)
         if widens:
             columns = self._written(table, existing := self._widened(database, transaction, table, columns))
@@ -123,7 +126,7 @@ class Load:
         if replaced:  # Rows may have failed, or have shared a key.
             self._check_shrinking(table, replaced, table.count())
         table.finish()
-        return Loaded(failures, deleted)
+        return failures, deleted
 
     def _ready(self, table: TargetTable) -> list[TableColumn] | None:
         """Makes what is missing, and returns all the table's columns. None if there is neither a table nor a record."""

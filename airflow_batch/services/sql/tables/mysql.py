@@ -87,7 +87,7 @@ class MySQLTable(TargetTable):
 
     def widen(self, column: TableColumn) -> None:
         # MODIFY drops whatever it does not repeat, such as a default that the user has added.
-        _, ddl = self.execute(f"SHOW CREATE TABLE {self.quoted}").one()
+        ddl = self.execute(f"SHOW CREATE TABLE {self.quoted}").scalars(1).one()
         [rest] = re.findall(rf"^  {re.escape(self.quote(column.name))} bigint(?:\(\d+\))?(.*?),?$", ddl, re.M)
         self.execute(f"ALTER TABLE {self.quoted} MODIFY {self.quote(column.name)} {self.widened_type}{rest}")
 

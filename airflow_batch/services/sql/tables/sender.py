@@ -53,7 +53,7 @@ class _Rows:
 class Sender:
     def __init__(
         self,
-        load: "Load",
+        load: "Load[Any]",
         database: Database,
         transaction: Transaction,
         table: TargetTable,

@@ -81,7 +81,8 @@ class TargetTable:
     def __init__(self, connection: Connection, dialect: Dialect, name: str) -> None:
         self.connection, self.dialect, self.full_name = connection, dialect, name
         schema, dot, bare = name.partition(".")
-        self.schema, self.name = (schema, bare) if dot else (None, name)
+        self.schema: str | None = schema if dot else None
+        self.name = bare if dot else name
         self.columns: list[TableColumn] = []
         """Those that are written."""
         self.key: list[TableColumn] = []
