@@ -26,6 +26,8 @@ test-versions: $(VERSIONS:%=test-on-%) test-constrained  ## The oldest and the n
 
 test-on-%: .venv/.dev .venv/airflow-%/.installed
 	TEST_AIRFLOW_PYTHON=.venv/airflow-$*/bin/python $(BIN)/pytest -q tests/live/test_versions.py tests/ui/test_in_airflow.py
+	TEST_AIRFLOW_PYTHON=.venv/airflow-$*/bin/python $(BIN)/pytest -q tests/live/test_operators.py tests/live/test_chains.py \
+		-k "test_operators or producers or approv or form"
 
 ifdef OFFICIAL_CONSTRAINTS
 test-constrained: .venv/.uv

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextvars import Context, ContextVar
 from decimal import HAVE_CONTEXTVAR, Decimal, InvalidOperation
 from itertools import accumulate, chain, islice
-from typing import Any, Literal, NoReturn
+from typing import Any, Literal
 
 import msgspec
 
@@ -140,13 +140,6 @@ def as_decimal(number: Number) -> Decimal:
     return Decimal(repr(number)) if isinstance(number, float) else Decimal(number)
 
 
-def decimal_json(number: Decimal) -> msgspec.Raw:
-    """The `decimal_format` of every encoder: a JSON number, without an exponent."""
-    if not number.is_finite():
-        raise NotJSONError(f"the number {number}")
-    return msgspec.Raw(f"{number:f}")
-
-
 class Encoder:
     """Writes JSON in which a `Decimal` is a number with all its digits, and without an exponent.
 
@@ -203,15 +196,6 @@ def _without_exponents(json: bytes) -> bytes:
 
 _encoder = Encoder(_expand)
 encode, encode_lines, encode_block = _encoder.encode, _encoder.encode_lines, _encoder.encode_block
-
-
-class LongNumberError(Exception):
-    """An encoder with `refuse_long_number` has met a `Decimal`."""
-
-
-def refuse_long_number(number: Decimal) -> NoReturn:
-    """As a `decimal_format`, it finds out at no cost whether a value has any."""
-    raise LongNumberError
 
 
 FLOAT_DECODER = msgspec.json.Decoder()
