@@ -217,7 +217,7 @@ class LoopRange:
         self, state: RangeState, start: int, on_fields: PartialLoop | None = None
     ) -> Generator[RecordBlock, None, None]:
         formula = self._config.formula("key")
-        decode = on_fields.codec.decode if on_fields else UndecodedItems if self._plan.skips_most else decode_block
+        decode = on_fields.codec if on_fields else UndecodedItems if self._plan.skips_most else decode_block
         for block in blocks_from(self._store, self._plan, self._number, state, start, decode):
             for position in block.rejected if formula else ():
                 try:
