@@ -20,11 +20,14 @@ import psutil
 
 from airflow_batch.xcom import resolve
 from benchmarks.harness import ENVIRONMENT, ROOT, Bench, BenchError, Measure
+from benchmarks.parts.columns import JOBS
 from benchmarks.peers import formats
-from benchmarks.pipelines import FAILING, FILES, TUTORIAL
+from benchmarks.pipelines import FAILING, FILES, TUTORIAL, file_to_file
 from dev.local_airflow import DagRun, LocalAirflow
 
 ONE_TASK = {**FILES, "name": "files-in-one-task", "tasks": "one"}
+TABLE = {**file_to_file(*JOBS["select"], name="result.parquet"), "name": "table"}
+TABLE_IN_ONE = {**TABLE, "name": "table-in-one-task", "tasks": "one"}
 
 
 class RunFailedError(BenchError):
@@ -39,7 +42,7 @@ def start_airflow(bench: Bench) -> Iterator[LocalAirflow]:
     parallel = deepcopy(TUTORIAL)
     parallel["name"] += "-parallel"
     parallel["stages"][0]["config"]["parallel"] = True
-    for pipeline in (FILES, ONE_TASK, TUTORIAL, FAILING, parallel):
+    for pipeline in (FILES, ONE_TASK, TUTORIAL, FAILING, parallel, TABLE, TABLE_IN_ONE):
         (dags / f"{pipeline['name']}.pipeline.json").write_text(json.dumps(pipeline))
     with LocalAirflow(folder / "home", dags, env=ENVIRONMENT) as airflow:
         yield airflow

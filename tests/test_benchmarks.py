@@ -14,7 +14,13 @@ from benchmarks.pipelines import FILES
 from tests.support.postgres import find_binaries
 
 pytestmark = pytest.mark.slow
-NEEDS = {"cli": "polars", "services": "aws_lambda_powertools", "tables": "dlt", "slow_tables": "dlt"}
+NEEDS = {
+    "cli": "polars",
+    "columns": "polars",
+    "services": "aws_lambda_powertools",
+    "tables": "dlt",
+    "slow_tables": "dlt",
+}
 
 
 @pytest.mark.parametrize("part", [part for part in results.PARTS if part != "airflow"])

@@ -89,7 +89,7 @@ def screen(table: TableReader, cells: Any, problems: Problems) -> None:
 
 
 def _is_blank(column: Any) -> Any:
-    return pc.equal(_stripped(column), "")
+    return pc.equal(_stripped(column), arrays.text(""))
 
 
 def _stripped(column: Any) -> Any:
@@ -130,7 +130,7 @@ def _converted(table: TableReader, column: Any, name: str, problems: Problems, d
 
 
 def _with_nulls(column: Any, compared: Any, nulls: frozenset[str]) -> Any:
-    is_null = pc.is_in(compared, pa.array(nulls, pa.string())) if nulls != {""} else pc.equal(compared, "")
+    is_null = pc.is_in(compared, pa.array(nulls, pa.string())) if nulls != {""} else pc.equal(compared, arrays.text(""))
     return pc.if_else(is_null, pa.scalar(None, pa.string()), column) if arrays.some(is_null) else column
 
 
@@ -155,7 +155,7 @@ def _numbers(texts: Any) -> Any:
         floats = texts.cast(pa.float64())
     except pa.ArrowInvalid:
         return None
-    is_long = pc.greater(pc.binary_length(texts), _SHORT_NUMBER)
+    is_long = pc.greater(pc.binary_length(texts), pa.scalar(_SHORT_NUMBER, pa.int32()))
     if arrays.some(is_long) and not floats.filter(is_long).cast(pa.string()).equals(texts.filter(is_long)):
         return None
     if not arrays.is_spelt_as_in_python(floats):

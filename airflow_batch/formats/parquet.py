@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from itertools import repeat
+from itertools import islice
 from typing import Any, BinaryIO
 
 import pyarrow as pa
@@ -24,7 +24,7 @@ from airflow_batch.settings import MB
 
 _BATCH_ROWS, _BATCH_BLOCKS = 2048, 8
 _LONGEST_ESCAPE = len("\\u0000")
-_CHUNK_SIZE = MB
+_CHUNK_SIZE, _GATHERED_BLOCKS = MB, 32
 _UNREADABLE = (ValueError, OverflowError, KeyError)
 _ALREADY = {
     "integer": ("integer",),
@@ -76,16 +76,13 @@ def plan(file: File, options: ReadOptions) -> list[tuple[int, Part]]:
 
 
 def read(file: File, options: ReadOptions, part: Part) -> Iterator[Chunk]:
-    for chunk in _chunks(file, options, part, 1):
+    for chunk in read_batches(file, options, part, least_size=0):
         yield chunk if chunk.batch is None else replace(chunk, lines=chunk.batch.json_lines(), batch=None)
 
 
-def read_batches(file: File, options: ReadOptions, part: Part) -> Iterator[Chunk]:
-    return _chunks(file, options, part, 16)
-
-
-def _chunks(file: File, options: ReadOptions, part: Part, scale: int) -> Iterator[Chunk]:
-    """`scale` is how many times as many rows make a chunk as are best for lines."""
+def read_batches(file: File, options: ReadOptions, part: Part, least_size: int | None = None) -> Iterator[Chunk]:
+    """Rows are gathered until they have `least_size` bytes, or their row group ends."""
+    least_size = _GATHERED_BLOCKS * text.BLOCK_SIZE if least_size is None else least_size
     with _opened(file) as (stream, parquet):
         reader = _Reader(file.path, stream, parquet, options)
         groups = [parquet.metadata.row_group(index) for index in range(part.get("stop", parquet.num_row_groups))]
@@ -95,7 +92,7 @@ def _chunks(file: File, options: ReadOptions, part: Part, scale: int) -> Iterato
             row_size = group.total_byte_size // max(group.num_rows, 1)
             if row_size > text.max_record_size():
                 raise text.too_large(f"{file.path}, from row {number}")
-            for chunk in reader.chunks(index, row_size, number, scale):
+            for chunk in reader.chunks(index, row_size, number, least_size):
                 yield chunk
                 number += chunk.count + len(chunk.malformed)
         yield reader.table.summary(reader.stored, is_whole_file=not part)
@@ -121,21 +118,19 @@ class _Reader:
         self._int96 = [leaf.path for leaf in leaves if leaf.physical_type == "INT96" and leaf.path in schema.names]
         self._in_nanoseconds: Any = _open(stream, "ns", parquet.metadata) if self._int96 else None
 
-    def chunks(self, group: int, row_size: int, number: int, scale: int) -> Iterator[Chunk]:
+    def chunks(self, group: int, row_size: int, number: int, least_size: int) -> Iterator[Chunk]:
         # A dictionary makes rows seem smaller than they are, so their number is bounded too.
         size = min(max(_BATCH_BLOCKS * text.BLOCK_SIZE // (row_size + 1), 1), _BATCH_ROWS)
-        if scale > 1:  # So the first rows show how large they are.
-            first = next(self._parquet.iter_batches(min(size, 256), [group], use_threads=False), None)
-            fitting = _CHUNK_SIZE * len(first) // max(first.nbytes, 1) if first else 0
-            size = min(max(2 * fitting, size), scale * size)
-        batches = self._parquet.iter_batches(size, [group], use_threads=False)
+        batches = _gathered(self._parquet.iter_batches(size, [group], use_threads=False), least_size)
         twins: Any = self._int96 and self._in_nanoseconds.iter_batches(size, [group], self._int96, use_threads=False)
-        for batch, twin in zip(batches, twins or repeat(None), strict=False):
+        for gathered in batches:
+            batch = pa.concat_batches(gathered) if len(gathered) > 1 else gathered[0]
+            twin: Any = twins and pa.concat_batches(list(islice(twins, len(gathered))))
             columns = batch.columns
             for name in self._int96:
                 position = batch.schema.names.index(name)
                 columns[position] = self._with_nanoseconds(columns[position], twin[name], self._names[position])
-            step = max(len(batch) * min(scale, 4) * _CHUNK_SIZE // max(batch.nbytes, 1), 1)
+            step = max(len(batch) * (_CHUNK_SIZE + least_size) // max(batch.nbytes, 1), 1)
             for start in range(0, len(batch), step):
                 yield self._chunk([column.slice(start, step) for column in columns], number + start)
             number += len(batch)
@@ -173,6 +168,16 @@ class _Reader:
         if name in self.stored and (plain := arrays.plain(column)) is not None:
             return plain
         return arrays.array_of(self.table.convert(_values(column, name, problems), name, problems, is_text=False))
+
+
+def _gathered(batches: Iterator[Any], least_size: int) -> Iterator[list[Any]]:
+    held, size = [], 0
+    for batch in batches:
+        held.append(batch)
+        if (size := size + batch.get_total_buffer_size()) >= least_size:
+            yield held
+            held, size = [], 0
+    yield from filter(None, [held])
 
 
 def _values(column: Any, name: str, problems: Problems) -> list[Any]:

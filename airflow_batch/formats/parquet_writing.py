@@ -23,10 +23,10 @@ from airflow_batch.formats.records import (
     table_parts,
     write_in_one_pass,
 )
-from airflow_batch.lists.arrays import JSON, texts_of, values_of
+from airflow_batch.lists.arrays import JSON, content, joined, texts_of, values_of
 from airflow_batch.lists.stored import StoredList
 from airflow_batch.settings import MB
-from airflow_batch.values import decode, encode
+from airflow_batch.values import decode, encode, may_have_long_numbers
 
 _ROW_GROUP_SIZE = 16 * MB
 _DICTIONARY_SIZE = MB // 8
@@ -113,7 +113,28 @@ def _array_of_column(column: Any, arrow_type: Any, shape: Shape) -> Any:
     with suppress(pa.ArrowInvalid):
         if is_moment and (column.type == pa.string() or pa.types.is_temporal(column.type)):
             return texts_of(column).cast(arrow_type)
+        if column.type == JSON and pa.types.is_nested(arrow_type) and _parses_exactly(arrow_type, column):
+            return _parsed(column, arrow_type)
     return _array(values_of(column), arrow_type, shape)
+
+
+def _parses_exactly(arrow_type: Any, column: Any) -> bool:
+    """Whether Arrow's JSON reader takes only the values that this type holds unchanged."""
+    if pa.types.is_nested(arrow_type):
+        members = (arrow_type.field(place).type for place in range(arrow_type.num_fields))
+        return all(_parses_exactly(member, column) for member in members)
+    if arrow_type == pa.float64():
+        return not may_have_long_numbers(content(column))
+    return arrow_type in (pa.string(), pa.int64(), pa.bool_())
+
+
+def _parsed(column: Any, arrow_type: Any) -> Any:
+    from pyarrow import json
+
+    lines = content(joined('{"value":', texts_of(column).fill_null("null"), "}\n"))
+    reading = json.ReadOptions(use_threads=False, block_size=len(lines) + 1)
+    parsing = json.ParseOptions(pa.schema({"value": arrow_type}), unexpected_field_behavior="error")
+    return json.read_json(pa.BufferReader(lines), reading, parsing)["value"].combine_chunks()
 
 
 def _field_type(arrow_type: Any) -> Any:

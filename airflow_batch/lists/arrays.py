@@ -17,18 +17,21 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from airflow_batch.values import decode, encode_lines
+from airflow_batch.values import decode, encode, encode_lines
 
 JSON = pa.binary()
 
 _SCALARS = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
 _NEEDS_NO_ESCAPE = bytes(set(range(0x20, 0x100)) - set(b'"\\'))
+_NO_TEXT, _ZERO = pa.scalar(None, pa.string()), pa.scalar(0.0, pa.float64())
+_DEEPEST = 20
+"""Python takes over below so many levels of structs and lists, and knows the limit of nesting."""
 _YEARS_1000_TO_9999 = (-30_610_224_000, 253_402_300_800)
 """In seconds since 1970."""
 _PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 
 
-def plain(array: Any) -> Any:
+def plain(array: Any, depth: int = 0) -> Any:
     """The plain array with the values of an array from outside, or None if only Python can tell what they are."""
     kind = array.type
     with suppress(pa.ArrowInvalid):  # Such as a text that is not UTF-8, a huge integer, or a time with nanoseconds.
@@ -51,7 +54,36 @@ def plain(array: Any) -> Any:
         is_moment = pa.types.is_timestamp(kind) and kind.tz in (None, "UTC", "+00:00")
         if is_moment and _has_plain_years(array.cast(pa.int64()), _PER_SECOND[kind.unit]):
             return array.cast(pa.timestamp("us", kind.tz and "UTC"))
+        is_nested = pa.types.is_struct(kind) or pa.types.is_list(kind) or pa.types.is_large_list(kind)
+        if is_nested and depth < _DEEPEST and (texts := _nested(array, depth + 1)) is not None:
+            return pc.if_else(array.is_valid(), texts, _NO_TEXT).view(JSON)
     return None
+
+
+def _nested(array: Any, depth: int) -> Any:
+    """The JSON of each struct or list, as strings, or None if a member needs Python."""
+    is_struct = pa.types.is_struct(array.type)
+    members = [plain(member, depth) for member in (array.flatten() if is_struct else [array.flatten()])]
+    if not (members and all(member is not None and is_spelt_as_in_python(member) for member in members)):
+        return None
+    if is_struct:
+        names = [field.name for field in array.type]
+        return json_objects(names, members) if len(set(names)) == len(names) else None
+    ends = pc.cumulative_sum(array.value_lengths().fill_null(0).cast(pa.int32()))
+    offsets = pa.concat_arrays([pa.array([0], pa.int32()), ends])
+    lists = pa.ListArray.from_arrays(offsets, json_texts(members[0]).fill_null("null"))
+    return joined("[", pc.binary_join(lists, text(",")), "]")
+
+
+def json_objects(names: Sequence[str], columns: Sequence[Any], ending: str = "") -> Any:
+    """For each row of these plain arrays, the JSON of the object that has these keys, and then the `ending`."""
+    pieces, before = [], "{"
+    for name, column in zip(names, columns, strict=True):
+        texts, quote = (json_texts(column), "") if column.null_count else _unquoted_json(column)
+        pieces += [text(f"{before}{encode(name).decode()}:{quote}"), texts]
+        before = f"{quote},"
+    pieces += [text(f"{before[:-1]}}}{ending}"), text("")]
+    return pc.binary_join_element_wise(*pieces, null_handling="replace", null_replacement="null")
 
 
 def uniform(values: Sequence[Any]) -> Any:
@@ -78,7 +110,7 @@ def is_spelt_as_in_python(array: Any) -> bool:
     sizes = pc.abs(array)
     least, most = extremes(sizes)
     if least == 0:
-        least = pc.min(sizes.filter(pc.not_equal(sizes, 0.0))).as_py()
+        least = pc.min(sizes.filter(pc.not_equal(sizes, _ZERO))).as_py()
     return bool((least or 1) >= 1e-5 and (most or 1) < 1e10)
 
 
@@ -116,11 +148,11 @@ def texts_of(array: Any) -> Any:
 
 def json_texts(array: Any) -> Any:
     """The JSON of each value of a plain array, as strings. Nulls stay null."""
-    texts, quote = unquoted_json(array)
+    texts, quote = _unquoted_json(array)
     return joined(quote, texts, quote) if quote else texts
 
 
-def unquoted_json(array: Any) -> tuple[Any, str]:
+def _unquoted_json(array: Any) -> tuple[Any, str]:
     """Texts, and the quote, if any, that must be put around each to make it JSON."""
     is_text = pa.types.is_string(array.type)
     if is_text and content(array).translate(None, _NEEDS_NO_ESCAPE):
@@ -140,7 +172,12 @@ def split(lines: bytes) -> Any:
 
 def joined(*pieces: Any) -> Any:
     """For each row, its texts in these arrays and constants, one after another. It is null if one of them is."""
-    return pc.binary_join_element_wise(*pieces, "")
+    return pc.binary_join_element_wise(*(text(each) if type(each) is str else each for each in (*pieces, "")))
+
+
+def text(constant: str) -> Any:
+    """A constant for a kernel. Left to work out its type, pyarrow would take far longer than most kernels do."""
+    return pa.scalar(constant, pa.string())
 
 
 def content(texts: Any) -> bytes:

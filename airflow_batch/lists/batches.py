@@ -5,13 +5,12 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from airflow_batch.expressions import Program, struct, variable
 from airflow_batch.expressions.streams import Block
 from airflow_batch.lists import arrays
 from airflow_batch.lists.parts import Part, PartedList
-from airflow_batch.values import blocks_of, decode_lines, encode
+from airflow_batch.values import blocks_of, decode_lines
 
 _DIGITS_OF_A_FLOAT = 15
 _TEXTS = (pa.string().id, arrays.JSON.id)
@@ -63,15 +62,7 @@ class ColumnBatch(PartedList):
         yield self.json_lines()
 
     def json_lines(self) -> bytes:
-        pieces: list[Any] = []
-        before = "{"
-        for name, column in zip(self.names, self.arrow.columns, strict=True):
-            texts, quote = (arrays.json_texts(column), "") if column.null_count else arrays.unquoted_json(column)
-            pieces += [f"{before}{encode(name).decode()}:{quote}", texts]
-            before = f"{quote},"
-        end = f"{before[:-1]}}}\n"
-        lines = pc.binary_join_element_wise(*pieces, end, "", null_handling="replace", null_replacement="null")
-        return arrays.content(lines)
+        return arrays.content(arrays.json_objects(self.names, self.arrow.columns, "\n"))
 
     @cached_property
     def size(self) -> int:

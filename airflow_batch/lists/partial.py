@@ -24,7 +24,9 @@ _SHORT_LINE_BYTES = 128
 class PartialCodec(BlockDecoder):
     """Reads stored records into the structs that `fields` describes, and writes what has been added to them."""
 
-    def __init__(self, fields: Fields) -> None:
+    def __init__(self, fields: Fields, writes_records: bool) -> None:
+        """Without `writes_records`, the loop makes new values, and needs a whole record only to show it."""
+        self._writes_records = writes_records
         self.fields, self._struct = fields, (struct := fields.struct())
         self._fast, self._exact = msgspec.json.Decoder(struct), msgspec.json.Decoder(struct, float_hook=exact_number)
         self._adds_keys, self._unset_read = bool(fields.added), _unsetter(fields.read.values())
@@ -47,6 +49,8 @@ class PartialCodec(BlockDecoder):
             structs = (self._fast if short_numbers else self._exact).decode_lines(lines)
         except msgspec.ValidationError:
             return decode_block(lines, short_numbers)
+        if not self._writes_records:
+            return _OfLines(self, structs, lines, short_numbers)
         heads = _heads(lines, len(structs))
         # A comma can follow only a member, so an empty object does not fit. White space sorts before a key's quote.
         if len(heads) != len(structs) or min(heads) < b'{"':
@@ -99,9 +103,15 @@ class PartialRecords(Sequence[Any]):
 
 
 class _OfLines(PartialRecords):
-    def __init__(self, codec: PartialCodec, structs: list[Any], heads: list[bytes], short_numbers: bool) -> None:
+    def __init__(self, codec: PartialCodec, structs: list[Any], text: list[bytes] | bytes, short_numbers: bool) -> None:
+        """`text` is their `heads`, or the lines from which those are cut if they are needed."""
         super().__init__(codec, structs)
-        self.heads, self._short_numbers = heads, short_numbers
+        self._text, self._short_numbers = text, short_numbers
+
+    @cached_property
+    def heads(self) -> list[bytes]:  # type: ignore[override]
+        text = self._text
+        return [line.rstrip()[:-1] for line in split_lines(text)] if isinstance(text, bytes) else text
 
     def _between(self, start: int, stop: int) -> PartialRecords:
         return _OfLines(self.codec, self.structs[start:stop], self.heads[start:stop], self._short_numbers)

@@ -3,9 +3,11 @@
 import timeit
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from benchmarks.harness import Bench, Measure, Row, check_agreement, faster, row
 from benchmarks.on_airflow import ONE_TASK, Dag, RunFailedError, start_airflow
+from benchmarks.peers import columns
 from dev.local_airflow import AirflowError
 
 PEERS = {
@@ -57,6 +59,14 @@ def million(bench: Bench) -> Iterator[Row]:
     yield row(f"Tutorial, {count:,} records", us, PEERS["expand-chunks"], them, "works", True, note)
 
 
+def table(dag_id: str, title: str, bench: Bench) -> Iterator[Row]:
+    airflow, count = bench.server(start_airflow), bench.size(3_000_000)
+    few, many = (columns.generated(bench.cache, "orders.parquet", size) for size in (1000, count))
+    bench.measure(Dag(airflow, dag_id, few), Dag(airflow, "table-with-polars", few), repeat=1)
+    us, them = bench.race(Dag(airflow, dag_id, many), Dag(airflow, "table-with-polars", many), repeat=1)
+    yield row(f"Filter Parquet to Parquet{title}, {count:,} records", us, "One task with Polars", them, "works", True)
+
+
 def tab(bench: Bench) -> Iterator[Row]:
     airflow, count = bench.server(start_airflow), bench.size(10_000_000)
 
@@ -92,6 +102,9 @@ CASES = {
     "json": Case("Tutorial", 10_000_000, FILES, "one-task-json", 2.5, repeat=1),
     "json-in-one": Case(IN_ONE, 10_000_000, ONE, "one-task-json", 4, repeat=1),
     "jmespath": Case("Tutorial", 10_000_000, FILES, "one-task-jmespath", 8, repeat=1),
+    "table-tasks": partial(table, "table", ""),
+    "table-in-one": partial(table, "table-in-one-task", ', with "tasks": "one"'),
+    "table-operators": partial(table, "table-operators", " with operators"),
     "tab": tab,
     "million": million,  # Last, because its peer may take Airflow down with it.
 }

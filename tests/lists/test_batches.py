@@ -17,6 +17,8 @@ import pytest
 from airflow_batch.components.builtin.read_file import ReadFile
 from airflow_batch.engine import pushdown
 from airflow_batch.errors import BatchError, StoreError
+from airflow_batch.formats.arrow_json import python_values
+from airflow_batch.formats.foreign import to_json
 from airflow_batch.lists import arrays
 from airflow_batch.lists.batches import ColumnBatch
 from airflow_batch.lists.stored import StoredList
@@ -122,7 +124,12 @@ ARROW_CELLS = {
     pa.timestamp("ms"): [datetime(2026, 1, 31, 9, 30), datetime(2026, 1, 31, 9, 30, 0, 5000)],
     pa.timestamp("us", "UTC"): [datetime(2026, 1, 31, tzinfo=UTC), datetime(2026, 1, 31, 0, 0, 0, 1, UTC)],
     pa.list_(pa.int64()): [[], [1, 2], [None]],
-    pa.struct({"x": pa.string()}): [{"x": "de"}, {"x": None}],
+    pa.struct({"x": pa.string()}): [{"x": "de"}, {"x": None}, {"x": 'say "hi"\n'}],
+    pa.list_(pa.struct({'é"': pa.float64(), "on": pa.list_(pa.date32())})): [
+        [None, {'é"': 2.0, "on": [date(2026, 1, 31), None]}],
+        [{'é"': 1e20, "on": None}, {'é"': 0.1, "on": []}],
+        [{'é"': 1 / 3, "on": [date(2026, 1, 31)]}],
+    ],
 }
 READ = "{{stages.read.output}}"
 KEYS = ["a", "b", "c", "n", "[a, b]", "[c]", "to_string(a)", "n % 7", "not_null(b, c)"]
@@ -202,6 +209,16 @@ def some_stage(random, name, items):
     inner = items[2:-2]
     folds = f"[{{n: length({inner}), a: sum({inner}[*].n), b: max({inner}[?n > `9`].n), c: {inner}[*].c}}]"
     return [stage(name, "json_transform", {"data": f"{{{{ {folds} }}}}", "expression": "@"})]
+
+
+@pytest.mark.parametrize("kind", ARROW_CELLS, ids=str)
+def test_arrow_spells_each_type_as_python_does(kind):
+    for cells in ([cell, None, cell, cell] for cell in ARROW_CELLS[kind]):
+        array = pa.array(cells, kind).slice(1)
+        if (plain := arrays.plain(array)) is not None:
+            expected = to_json(python_values(array))
+            assert repr(arrays.values_of(plain)) == repr(expected)
+            assert not arrays.is_spelt_as_in_python(plain) or arrays.json_array(plain) == encode(expected)
 
 
 @contextmanager

@@ -38,7 +38,7 @@ def partial_loop(body: Body, pushdowns: Pushdowns) -> PartialLoop | None:
         stages = [rewriter.stage(stage) for stage in body.stages]
         if rewriter.holds_record:
             pushdowns = _for_both(pushdowns, rewriter.fields)
-        return PartialLoop(stages, PartialCodec(rewriter.fields), pushdowns)
+        return PartialLoop(stages, PartialCodec(rewriter.fields, rewriter.holds_record), pushdowns)
     except WholeRecordError:
         return None
 
