@@ -31,11 +31,6 @@ class PartialCodec(BlockDecoder):
         self._fast, self._exact = msgspec.json.Decoder(struct), msgspec.json.Decoder(struct, float_hook=exact_number)
         self._adds_keys, self._unset_read = bool(fields.added), _unsetter(fields.read.values())
 
-    @property
-    def decode(self) -> "PartialCodec":
-        """What `StoredList.decoded` takes."""
-        return self
-
     def of_batch(self, batch: "ColumnBatch") -> Sequence[Any]:
         if not self.fields.fit(batch.names):
             return decode_block(batch.json_lines(), batch.short_numbers)

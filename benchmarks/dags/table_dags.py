@@ -1,4 +1,4 @@
-"""A table that is filtered from file to file, by Polars and by our operators. A run's conf has `source` and `target`."""
+"""A table that Polars filters from file to file. A run's conf has `source` and `target`."""
 
 from contextlib import chdir
 from pathlib import Path

@@ -104,7 +104,6 @@ CASES = {
     "jmespath": Case("Tutorial", 10_000_000, FILES, "one-task-jmespath", 8, repeat=1),
     "table-tasks": partial(table, "table", ""),
     "table-in-one": partial(table, "table-in-one-task", ', with "tasks": "one"'),
-    "table-operators": partial(table, "table-operators", " with operators"),
     "tab": tab,
     "million": million,  # Last, because its peer may take Airflow down with it.
 }

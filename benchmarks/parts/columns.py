@@ -12,7 +12,7 @@ from benchmarks.pipelines import Json, file_to_file, loop, stage, transform
 
 RECORDS, MOST_MB = 3_000_000, 300
 _READ = "{{stages.read.output}}"
-_TYPES = {"number": "integer", "price": "number", "quantity": "integer", "day": "date"}
+_TYPES = {"number": "integer", "shop": "string", "price": "number", "quantity": "integer", "day": "date"}
 _TIDY = (
     "{name: lower(trim(name)), domain: split(email, '@')[1], order: extract(note, '([0-9]+)'), "
     "month: format_date(at, '%m/%Y')}"

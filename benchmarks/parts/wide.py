@@ -51,10 +51,10 @@ def _lookup(bench: Bench) -> Iterator[Row]:
     return Case("A lookup per record", 800_000, pipeline, _loop("cities", shops))(bench)
 
 
-def _groups(title: str, key: str) -> Case:
+def _groups(title: str, key: str, times: float = 1) -> Case:
     metrics = {"orders": "count()", "revenue": "sum(price * quantity)", "dearest": "max(price)"}
     work = stage("work", "aggregate", items="{{stages.read.output}}", group_by={key: key}, metrics=metrics)
-    return Case(title, 2_000_000, file_to_file(work), _loop("groups", key))
+    return Case(title, 2_000_000, file_to_file(work), _loop("groups", key), times=times)
 
 
 def _convert(name: str, source: Path) -> Command:
@@ -108,16 +108,16 @@ _HANDLER = loop(stage("handle", "python", callable="benchmarks.peers.loops:handl
 
 CASES = {
     "fields": Case("200 fields", 60_000, _TOTALS, _loop("totals"), "wide.jsonl", times=4),
-    "nested": Case("Nested", 360_000, file_to_file(*loop(_FLATTEN)), _loop("flatten"), "nested.jsonl"),
+    "nested": Case("Nested", 360_000, file_to_file(*loop(_FLATTEN)), _loop("flatten"), "nested.jsonl", times=3),
     "large": Case("100 KB each", 3_200, _TOTALS, _loop("totals"), "large.jsonl"),
     "stages": Case("A five-stage loop", 1_000_000, file_to_file(*_FIVE_STAGES), _loop("five_steps")),
     "variables": Case("A sequential loop with variables", 1_000_000, file_to_file(*_VARIABLES), _loop("balances")),
     "failures": Case("10% failing", 1_000_000, file_to_file(*_FAILING), _loop("unit_prices")),
     "lookup": _lookup,
     "aggregate-few": _groups("aggregate into 10 groups", "country"),
-    "aggregate-many": _groups("aggregate into a million groups", "customer"),
+    "aggregate-many": _groups("aggregate into a million groups", "customer", 3),
     "validate": Case("schema_validate", 800_000, file_to_file(*_VALIDATE), _loop("validated")),
-    "handler": Case("A Python handler", 800_000, file_to_file(*_HANDLER), _loop("handled")),
+    "handler": Case("A Python handler", 800_000, file_to_file(*_HANDLER), _loop("handled"), times=3),
     **dict(
         _formats(
             {

@@ -54,12 +54,9 @@ def generated(folder: Path, name: str, count: int) -> Path:
 
 def digest(path: Path) -> list[int]:
     """The number of a file's rows, and a checksum of their values and their order."""
-    rows = connect().sql("FROM query_table($path)", params={"path": str(path)})
-    return list(
-        rows.query(
-            "rows", "SELECT count(*), bit_xor(hash(n, r::TEXT)) FROM (SELECT row_number() OVER () n, r FROM rows r)"
-        ).fetchone()
-    )
+    numbered = "SELECT row_number() OVER () AS place, source AS cells FROM query_table($path) AS source"
+    query = f"SELECT count(*), bit_xor(hash(place, cells::TEXT)) FROM ({numbered})"
+    return list(connect().execute(query, {"path": str(path)}).fetchone())
 
 
 def _scan(source: str) -> Any:
