@@ -11,7 +11,7 @@ OFFICIAL_AIRFLOW ?= 3.2.1
 OFFICIAL_PYTHON ?= 3.12
 OVERRIDES_newest := --overrides .ci/overrides-newest.txt
 
-.PHONY: run test test-slow test-versions test-constrained lint format bench docs constraints
+.PHONY: run test test-slow test-versions test-constrained test-warehouses lint format bench docs constraints
 
 run: .venv/.run  ## Start Airflow, run the tutorial, and serve until Ctrl-C
 	@PORT=$(PORT) exec $(BIN)/python -m dev.demo
@@ -22,12 +22,15 @@ test: .venv/.dev  ## The tests, with a running Airflow among them
 test-slow: .venv/.dev .venv/lineage  ## Crashes, Celery, the browser and installation
 	$(BIN)/pytest -q -m slow --numprocesses 2 --dist loadfile
 
-test-versions: $(VERSIONS:%=test-on-%) test-constrained  ## The oldest and the newest Airflow, and its official constraints
+test-versions: $(VERSIONS:%=test-on-%) test-constrained test-warehouses  ## The oldest and the newest Airflow, and its official constraints
 
 test-on-%: .venv/.dev .venv/airflow-%/.installed
 	TEST_AIRFLOW_PYTHON=.venv/airflow-$*/bin/python $(BIN)/pytest -q tests/live/test_versions.py tests/ui/test_in_airflow.py
 	TEST_AIRFLOW_PYTHON=.venv/airflow-$*/bin/python $(BIN)/pytest -q tests/live/test_operators.py tests/live/test_chains.py \
 		-k "test_operators or producers or approv or form"
+
+test-warehouses: .venv/airflow-newest/.installed
+	.venv/airflow-newest/bin/pytest -q tests/services/test_warehouses.py
 
 ifdef OFFICIAL_CONSTRAINTS
 test-constrained: .venv/.uv

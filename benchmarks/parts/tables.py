@@ -48,6 +48,18 @@ def sales_csv(bench: Bench, count: int) -> Path:
     return path
 
 
+def changed_csv(source: Path) -> Path:
+    """The file a day later: one row in a hundred has changed, and another is gone."""
+    path = source.with_name(f"changed-{source.name}")
+    if not path.exists():
+        with source.open() as lines, (draft := path.with_name(f"draft-{path.name}")).open("w") as file:
+            for number, line in enumerate(lines):
+                if number % 100 != 2:
+                    file.write(line.replace(",", ",new ", 1) if number % 100 == 1 else line)
+        draft.rename(path)
+    return path
+
+
 @dataclass
 class Loading:
     """A command that fills the table. Its answer is what the table then holds."""
@@ -55,14 +67,21 @@ class Loading:
     command: Command
     postgres: Any
     needs_table: bool = False
+    before: Command | None = None
+    """What has filled the table the day before. It is not timed."""
+    keeps_history: bool = False
 
     def run(self, folder: Path, verbose: bool) -> Measure:
         self.postgres.execute(f"DROP SCHEMA IF EXISTS {SCHEMA}, {SCHEMA}_staging CASCADE; CREATE SCHEMA {SCHEMA}")
         if self.needs_table:
             self.postgres.execute(_DDL)
+        if self.before:
+            self.before.run(folder, verbose)
+            self.postgres.execute(f"VACUUM ANALYZE {_NAME}")
         self.postgres.execute("CHECKPOINT")  # Or this run would pay for the writes of the one before.
         measure = self.command.run(folder, verbose)
         cells = ", ".join(NAMES).replace("price", "price::numeric(12, 2)")
+        cells += ", valid_to IS NULL" * self.keeps_history
         digest = f"SELECT count(*), sum(hashtext(ROW({cells})::text)) FROM {_NAME}"
         return replace(measure, answer=self.postgres.execute(digest))
 
@@ -87,8 +106,8 @@ def _ours(pipeline: Json, postgres: Any, **options: Any) -> Command:
     return ours(pipeline, env={"AIRFLOW_CONN_DB": postgres.connection()}, **options)
 
 
-def our_upsert(source: Path, postgres: Any) -> Loading:
-    load = stage("load", "write_table", data="{{stages.read.output}}", conn_id="db", table=_NAME, key=["id"])
+def our_upsert(source: Path, postgres: Any, **config: Any) -> Loading:
+    load = stage("load", "write_table", data="{{stages.read.output}}", conn_id="db", table=_NAME, key=["id"], **config)
     return Loading(
         _ours(reading(load, result="{{stages.load.output}}", columns=_COLUMNS), postgres, source=source), postgres
     )
@@ -119,7 +138,40 @@ def upsert(bench: Bench) -> Iterator[Row]:
     source, postgres = sales_csv(bench, count := bench.size(ROWS)), bench.server(postgres_server)
     peer = Loading(call("peers.tables:dlt_from_arrow", source, postgres.url()), postgres)
     us, them = bench.race(our_upsert(source, postgres), peer, repeat=2)
-    yield faster(f"Upsert {count:,} CSV rows into PostgreSQL", us, "dlt's merge, from Arrow", them, 1.5)
+    yield faster(f"Upsert {count:,} CSV rows into PostgreSQL", us, "dlt's merge, from Arrow", them, 2)
+
+
+def _reloads(bench: Bench, peers: list[str], **config: Any) -> list[Measure]:
+    """Our time and each peer's for the second day's file."""
+    first, postgres = sales_csv(bench, bench.size(ROWS)), bench.server(postgres_server)
+    # With less, PostgreSQL runs the NOT IN of dlt's scd2 once for each row, and takes hours.
+    postgres.execute("ALTER DATABASE postgres SET work_mem = '256MB'")
+    days = [
+        [our_upsert(source, postgres, delete_missing=True, **config).command]
+        + [call(f"peers.tables:{peer}", source, postgres.url()) for peer in peers]
+        for source in (first, changed_csv(first))
+    ]
+    loads = [
+        Loading(then, postgres, before=before, keeps_history="mode" in config)
+        for before, then in zip(*days, strict=True)
+    ]
+    try:
+        return bench.race(*loads, repeat=1)
+    finally:
+        postgres.execute("ALTER DATABASE postgres RESET work_mem")
+
+
+def mirror(bench: Bench) -> Iterator[Row]:
+    us, merge, replacing = _reloads(bench, ["dlt_mirror", "dlt_replace"])
+    case = f"Mirror {bench.size(ROWS):,} CSV rows in PostgreSQL, 1% changed and 1% gone"
+    yield faster(case, us, "dlt's merge, from Arrow", merge, 2)
+    yield row(case, us, "dlt's replace, into a table without an index", replacing, "none", True)
+
+
+def scd2(bench: Bench) -> Iterator[Row]:
+    us, them = _reloads(bench, ["dlt_scd2"], mode="scd2")
+    case = f"Keep the history of {bench.size(ROWS):,} CSV rows in PostgreSQL, 1% changed and 1% gone"
+    yield faster(case, us, "dlt's scd2, from Arrow", them, 2)
 
 
 def bulk_sql(bench: Bench) -> Iterator[Row]:
@@ -146,7 +198,14 @@ def extract(bench: Bench) -> Iterator[Row]:
     case = f"{count:,} rows from PostgreSQL to Parquet, with their types"
     yield faster(case, us, "dlt on pyarrow", on_pyarrow, 1.5)
     yield row(case, us, "dlt on ConnectorX", on_connectorx, "none", True)
-    yield row(case, us, "ConnectorX, all in memory", connectorx, "none", True)
+    yield row(
+        case,
+        us,
+        "ConnectorX, all in memory",
+        connectorx,
+        "at most 1.5x the time",
+        us.seconds <= 1.5 * connectorx.seconds,
+    )
 
 
-CASES = {"upsert": upsert, "bulk": bulk_sql, "extract": extract}
+CASES = {"upsert": upsert, "mirror": mirror, "scd2": scd2, "bulk": bulk_sql, "extract": extract}

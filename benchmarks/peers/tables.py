@@ -11,6 +11,7 @@ from typing import Any
 
 SCHEMA, TABLE = "bench", "sales"
 NAMES = ("id", "customer", "shop", "country", "price", "quantity", "paid", "sold_at")
+VALIDITY = ["valid_from", "valid_to"]
 UPSERT = (
     f"INSERT INTO {SCHEMA}.{TABLE} ({', '.join(NAMES)}) VALUES ({', '.join(f':{name}' for name in NAMES)}) "
     f"ON CONFLICT (id) DO UPDATE SET {', '.join(f'{name} = excluded.{name}' for name in NAMES[1:])}"
@@ -27,16 +28,46 @@ def _dlt() -> Any:
 def _merge(rows: Iterator[Any], url: str, **options: Any) -> None:
     dlt = _dlt()
     pipeline = dlt.pipeline("bench", destination=dlt.destinations.postgres(url), dataset_name=SCHEMA)
-    pipeline.run(rows, table_name=TABLE, write_disposition="merge", primary_key="id", **options)
+    pipeline.run(rows, table_name=TABLE, **{"write_disposition": "merge", "primary_key": "id", **options})
 
 
-def dlt_from_arrow(source: str, url: str) -> None:
+def _batches(source: str) -> Iterator[Any]:
     import pyarrow as pa
     import pyarrow.csv
 
     types = pyarrow.csv.ConvertOptions(column_types={"price": pa.decimal128(12, 2)})
-    reader = pyarrow.csv.open_csv(source, pyarrow.csv.ReadOptions(block_size=8 << 20), convert_options=types)
-    _merge((batch for batch in reader), url, loader_file_format="csv")
+    yield from pyarrow.csv.open_csv(source, pyarrow.csv.ReadOptions(block_size=8 << 20), convert_options=types)
+
+
+def dlt_from_arrow(source: str, url: str) -> None:
+    _merge(_batches(source), url, loader_file_format="csv")
+
+
+def dlt_mirror(source: str, url: str) -> None:
+    """dlt's merge deletes the rows that are absent if they share a `merge_key` with those that it loads."""
+    import pyarrow as pa
+
+    batches = (batch.append_column("part", pa.repeat(0, len(batch))) for batch in _batches(source))
+    _merge(_dlt().resource(batches, name=TABLE, merge_key="part"), url, loader_file_format="csv")
+
+
+def dlt_replace(source: str, url: str) -> None:
+    """Writes every row anew, in one transaction, into a table that has no index."""
+    os.environ["DESTINATION__REPLACE_STRATEGY"] = "insert-from-staging"
+    _merge(_batches(source), url, write_disposition="replace", loader_file_format="csv")
+
+
+def dlt_scd2(source: str, url: str) -> None:
+    """For Arrow, dlt leaves the hash of each row to its user. Polars makes it faster than dlt's own helper does."""
+    import polars as pl
+
+    def hashed(batch: Any) -> Any:
+        return batch.append_column("row_hash", pl.DataFrame(batch).hash_rows().reinterpret(signed=True).to_arrow())
+
+    strategy = {"strategy": "scd2", "row_version_column_name": "row_hash", "validity_column_names": VALIDITY}
+    disposition = {"disposition": "merge", **strategy}
+    batches = (hashed(batch) for batch in _batches(source))
+    _merge(batches, url, write_disposition=disposition, primary_key=None, loader_file_format="csv")
 
 
 def _typed(source: str) -> Iterator[dict[str, Any]]:

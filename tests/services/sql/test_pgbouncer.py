@@ -48,11 +48,13 @@ def test_nothing_is_left_in_the_session(db, write):
         db.stage("SELECT pg_sleep(30)", timeout=0.3)()
 
     class Impatient(Collected):
-        def add_lines(self, lines, count):
+        def extend(self, rows):
             raise InterruptedError
 
     database = Database("test")
     with pytest.raises(InterruptedError):  # The driver cancels the COPY.
-        Query(database, "SELECT generate_series(1, 2e7)", has_effects=False).run({}, Impatient(), expects_many=True)
+        Query(database, "SELECT generate_series(1, 100000000)", has_effects=False).run(
+            {}, Impatient(), expects_many=True
+        )
     database.close()
     assert (len(db.ids()), db.rows(LEFT_BEHIND)) == (12, before)

@@ -18,7 +18,13 @@ pytestmark = ON_POSTGRES
 
 
 class Lines(Collected):
-    extend = None
+    """Takes rows only in the two forms that COPY gives."""
+
+    batches = 0
+
+    def extend(self, batch):
+        self.batches += 1
+        self += batch.records(None)
 
     def add_lines(self, lines, count):
         before = len(self)
@@ -99,3 +105,16 @@ def test_many_rows_and_an_error_among_them(read):
     with pytest.raises(errors.SqlError, match="NaN, which is in the column 'a'"):
         read("SELECT 'NaN'::numeric AS a FROM generate_series(1, 100000)")
     assert read("SELECT 1 AS a")[0] == [{"a": 1}]
+
+
+def test_a_large_result_comes_as_arrow_columns_with_the_same_values(read):
+    texts = ["\\N", "", 'a\\n\\\\\t\n\r\v\b\f"é😀', None, "\ufeff"]
+    query = """SELECT (:texts::text[])[n % 4 + 1] AS text, repeat('x', 9000) AS padding, nullif(n, 3) AS n,
+        n / 8.0::float8 AS double, (n / 7.0)::real AS single, (n / 3.0)::numeric(16, 2) AS price, n / 3.0 AS long,
+        n % 2 = 0 AS flag, md5(n::text)::uuid AS id,
+        CASE WHEN n = 400 THEN date '0001-01-01' ELSE '2026-01-01' END AS day,
+        timestamp '2026-01-01' + n * interval '0.25 s' AS wall, timestamptz '2026-01-01Z' + n * interval '0.5 s' AS at
+        FROM generate_series(1, 600) n"""
+    rows, _ = read(query, texts=texts)
+    assert (len(rows), rows.batches, {row["text"] for row in rows}) == (600, 4, {*texts[:4]})
+    assert read("SELECT :text || repeat('x', 9000) AS text FROM generate_series(1, 300)", text=texts[4])[0].batches == 0

@@ -7,6 +7,8 @@ import pytest
 from sqlalchemy import Engine, event
 
 from airflow_batch.errors import BatchError
+from airflow_batch.lists import arrays
+from airflow_batch.lists.batches import ColumnBatch
 from airflow_batch.services.sql.dialects import Dialect
 from airflow_batch.services.sql.tables.load import Load
 from airflow_batch.services.sql.tables.sender import Sender
@@ -287,3 +289,14 @@ def test_one_key_needs_no_list_and_must_be_among_the_columns(tmp_path):
     assert load() == [{"id": 1, "score": 3}]
     with pytest.raises(BatchError, match="must have the key 'id' too"):
         load(columns={"score": "number"})
+
+
+@on("sqlite")
+def test_a_list_of_arrow_columns_is_loaded_like_any_other(db, write):
+    columns = {"id": list(range(9000)), "text": ["x" * 60] * 9000, "n": [1.5, None, -1.0] + [2.0] * 8997}
+    db("CREATE TABLE t (id int, text text, n real CHECK (n > 0))")
+    batch = ColumnBatch.of(list(columns), map(arrays.array_of, columns.values()))
+    for _ in range(2):
+        report = write(batch, run="one", max_failed_records=1)
+        assert [failure["item"] for failure in report.failures] == [{"id": 2, "text": "x" * 60, "n": -1}]
+    assert db.rows() == [row for row in zip(*columns.values(), strict=True) if row[0] != 2]

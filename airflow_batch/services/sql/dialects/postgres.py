@@ -14,7 +14,7 @@ from sqlalchemy import Connection
 
 from airflow_batch.columns import Columns
 from airflow_batch.services.sql.dialects.base import Dialect, Group, Plan, cursor_of, milliseconds_until
-from airflow_batch.services.sql.dialects.postgres_copy import RowEncoder
+from airflow_batch.services.sql.dialects.postgres_copy import ResultCopier
 from airflow_batch.services.sql.dialects.postgres_drivers import driver_named, driver_of
 from airflow_batch.services.sql.dialects.postgres_types import column_of
 from airflow_batch.services.sql.errors import (
@@ -27,7 +27,7 @@ from airflow_batch.services.sql.errors import (
 )
 from airflow_batch.services.sql.inserts import Insert, percent_escaped
 from airflow_batch.services.sql.lexing import POSTGRES
-from airflow_batch.services.sql.results import Field, RecordSink, distinct_names
+from airflow_batch.services.sql.results import Field, RecordSink
 from airflow_batch.services.sql.statement import Statement, array_literal, scalar
 from airflow_batch.values import encode
 
@@ -110,7 +110,7 @@ class _Plan(Plan):
         return [Field(column_of(description)) for description in cursor.description]
 
     def export(self, connection: Connection, params: Mapping[str, Any], sink: RecordSink) -> Columns | None:
-        """COPY is several times faster than a cursor, as its text turns into JSON with no object for each value."""
+        """COPY is several times faster than a cursor, as its text is converted with no object for each value."""
         statement, driver = self.statement, driver_of(connection)
         if not statement.selects:
             return None
@@ -118,14 +118,15 @@ class _Plan(Plan):
         with_placeholders = statement.render(lambda slot: f"%({slot.start})s", percent_escaped, end=statement.end)
         query = driver.with_literals(with_placeholders, values)  # COPY takes no parameters.
         with closing(cursor_of(connection)) as cursor:
-            cursor.execute("SET LOCAL DateStyle TO ISO")
+            cursor.execute("SELECT current_setting('TimeZone'), set_config('DateStyle', 'ISO', true)")
+            is_in_utc = cursor.fetchone()[0] in ("UTC", "Etc/UTC", "GMT")
             cursor.execute(f"SELECT * FROM ({query}) AS query LIMIT 0")
             if not (descriptions := list(cursor.description or ())):
                 return None
-        names = distinct_names(description.name for description in descriptions)
-        encoder = RowEncoder(names, [description.type_code for description in descriptions], driver)
-        driver.copy_out(f"COPY ({query}) TO STDOUT", lambda rows: sink.add_lines(*encoder.lines(rows)))
-        return {name: column_of(description) for name, description in zip(names, descriptions, strict=True)}
+        copier = ResultCopier(descriptions, driver, sink, is_in_utc=is_in_utc)
+        driver.copy_out(f"COPY ({query}) TO STDOUT", copier.add)
+        copier.flush()
+        return {description.name: column_of(description) for description in descriptions}
 
     def insert_many(self, connection: Connection, group: Group) -> bool:
         """Sends an array for each parameter, and has the server make rows of them."""

@@ -8,14 +8,20 @@ import re
 from collections.abc import Callable, Sequence
 from functools import partial
 from types import NoneType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from airflow_batch.formats.foreign import to_json
 from airflow_batch.services.sql.dialects import postgres_types as types
 from airflow_batch.services.sql.dialects.postgres_drivers import Driver
-from airflow_batch.services.sql.results import unreadable
+from airflow_batch.services.sql.results import RecordSink, distinct_names, unreadable
+from airflow_batch.settings import MB
 from airflow_batch.values import NotJSONError, decode, encode, to_text
 
+if TYPE_CHECKING:
+    from airflow_batch.services.sql.dialects.postgres_arrow import BatchReader
+
+_LARGE_RESULT = 2 * MB
+"""A smaller one is read before pyarrow would have been imported."""
 _NULL = rb"\N"
 _CONTROL_CHARACTERS = bytes(set(range(32)) - set(b"\t\n"))
 _NOT_JSON = re.compile(rb"\\\\|\\v|[\x00-\x08\x0b-\x1f]")
@@ -56,6 +62,36 @@ class RowEncoder:
         if has_escapes:  # A backslash of the text's own is doubled, so neither of these can be within a text.
             lines = lines.replace(rb'"\N"', b"null").replace(rb":\N", b":null")
         return lines, count
+
+
+class ResultCopier:
+    """Hands the rows of a COPY to a sink: those of a large result as Arrow columns, and any others as JSON Lines."""
+
+    def __init__(self, descriptions: Sequence[Any], driver: Driver, sink: RecordSink, *, is_in_utc: bool) -> None:
+        names = distinct_names(description.name for description in descriptions)
+        self._encoder = RowEncoder(names, [description.type_code for description in descriptions], driver)
+        self._descriptions, self._sink, self._is_in_utc = descriptions, sink, is_in_utc
+        self._reader: BatchReader | None = None
+        self._chunks: list[bytes] = []
+        self._size = 0
+
+    def add(self, rows: bytes) -> None:
+        self._chunks.append(rows)
+        self._size += len(rows)
+        if not self._reader and self._size > _LARGE_RESULT:
+            from airflow_batch.services.sql.dialects.postgres_arrow import BatchReader
+
+            self._reader = BatchReader(self._descriptions, is_in_utc=self._is_in_utc)
+        if self._reader and self._size > MB:
+            self.flush()
+
+    def flush(self) -> None:
+        if self._reader and self._chunks and (batch := self._reader.read(b"".join(self._chunks))):
+            self._sink.extend(batch)
+        else:
+            for rows in self._chunks:
+                self._sink.add_lines(*self._encoder.lines(rows))
+        self._chunks, self._size = [], 0
 
 
 def _as_json_escape(found: re.Match[bytes]) -> bytes:

@@ -133,13 +133,17 @@ class Psycopg2(Driver):
         return lambda text: cast(type_code, text.decode())
 
     def copy_out(self, statement: str, take: Callable[[bytes], None]) -> None:
-        chunk = bytearray()
+        chunk, cancel = bytearray(), self._connection.cancel
 
         class Rows:
             def write(self, row: bytes) -> None:
                 chunk.extend(row)
                 if len(chunk) > _CHUNK_BYTES:
-                    take(bytes(chunk))
+                    try:
+                        take(bytes(chunk))
+                    except BaseException:
+                        cancel()  # Or the driver would wait for all the other rows.
+                        raise
                     chunk.clear()
 
         with self._connection.cursor() as cursor:

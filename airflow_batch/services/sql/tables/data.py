@@ -8,13 +8,14 @@ from decimal import Decimal
 from functools import cached_property
 from itertools import chain, repeat
 from types import NoneType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from airflow_batch import dates
 from airflow_batch.columns import Column, LogicalType
 from airflow_batch.errors import BatchError, did_you_mean
 from airflow_batch.formats.options import TEMPORAL, ColumnType, declared_column
 from airflow_batch.formats.records import UnwritableError, column_blocks
+from airflow_batch.lists.parts import PartedList
 from airflow_batch.services.sql.tables.fitting import fits_double
 from airflow_batch.values import (
     NUMBERS,
@@ -27,9 +28,15 @@ from airflow_batch.values import (
     preview,
 )
 
+if TYPE_CHECKING:
+    from airflow_batch.lists.batches import ColumnBatch
+
+Records = Sequence[Any]
+"""A block of records."""
 Problems = dict[int, str]
 """Why each of some records cannot be a row, by its position in a block."""
 
+_BLOCK_LENGTH, _BLOCK_BYTES = 2000, 256 * 1024
 _NUMERIC = ("integer", "number", "decimal")
 
 
@@ -91,16 +98,43 @@ def _type_of(kinds: set[type]) -> LogicalType:
     return "integer" if kinds == {int} else "number" if kinds and kinds <= NUMBERS else "string"
 
 
+class _BatchRecords(Sequence[Any]):
+    """The records of some Arrow columns. A load mostly needs only the columns, so records are made when asked for."""
+
+    def __init__(self, batch: "ColumnBatch") -> None:
+        self.batch = batch
+
+    def __len__(self) -> int:
+        return len(self.batch)
+
+    def __getitem__(self, position: Any) -> Any:
+        return self._records[position]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._records)
+
+    @cached_property
+    def _records(self) -> list[Any]:
+        return self.batch.records(None)
+
+
 class Data:
     def __init__(self, records: list[Any] | LazyList, declared: Mapping[str, ColumnType | None] | None) -> None:
         self.records, self._declared = records, declared or {}
         self._known = (records.columns if isinstance(records, LazyList) else None) or {}
 
-    def blocks(self, needed: Sequence[str] = ()) -> Iterator[list[Any]]:
-        """The records, a block at a time. If only some keys are `needed`, they may lack the others."""
-        if isinstance(self.records, LazyList):  # Its own blocks are smaller than suits a database.
-            return filter(None, map(decode_lines, self.records.lines()))
-        return blocks_of(self.records, 2000)
+    def blocks(self) -> Iterator[Records]:
+        """The records in blocks of a size that suits a database. A list's own are smaller, and its batches larger."""
+        if not isinstance(self.records, LazyList):
+            yield from blocks_of(self.records, _BLOCK_LENGTH)
+            return
+        for part in self.records.parts() if isinstance(self.records, PartedList) else self.records.lines():
+            if isinstance(part, bytes):
+                yield from filter(None, [decode_lines(part)])
+            elif part:
+                step = max(len(part) * _BLOCK_BYTES // part.size, 1)
+                for start in range(0, len(part), step):
+                    yield _BatchRecords(part.slice(start, min(start + step, len(part))))
 
     @cached_property
     def names(self) -> list[str]:
@@ -147,9 +181,11 @@ class Data:
                 profiles[name].settle()
         return profiles
 
-    def columns_of(self, block: list[Any], names: Sequence[str], problems: Problems) -> list[list[Any]]:
+    def columns_of(self, block: Records, names: Sequence[str], problems: Problems) -> list[list[Any]]:
         """The values of each column, as its declared type. A missing key is null, and so is a value with a problem."""
-        if set(map(type, block)) != {dict}:
+        if isinstance(block, _BatchRecords) and not any(map(self._declared.get, names)):
+            return list(map(block.batch.values, names))
+        if set(map(type, block := list(block))) != {dict}:
             for position, record in enumerate(block):
                 if type(record) is not dict:
                     problems[position] = "A row is made of an object, which this record is not."
@@ -174,4 +210,15 @@ class Data:
 
     def _has_long_numbers(self) -> bool:
         records = self.records
-        return not isinstance(records, LazyList) or any(map(may_have_long_numbers, records.lines()))
+        if not isinstance(records, PartedList):
+            return True
+        return any(map(_may_have_long_numbers, records.parts()))
+
+
+def _may_have_long_numbers(part: "bytes | ColumnBatch") -> bool:
+    if isinstance(part, bytes):
+        return may_have_long_numbers(part)
+    from airflow_batch.lists.arrays import extremes
+
+    ends = [end for column in part.arrow.columns if column.type == "int64" for end in extremes(column)]
+    return not part.short_numbers or any(abs(end or 0) > 2**53 for end in ends)

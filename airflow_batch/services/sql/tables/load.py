@@ -62,7 +62,7 @@ class Load(Generic[Failures]):
         rare, so the load then rolls back and starts again, and needs no pass over the records to look for them.
         """
         self._check_names()
-        if self.append_log and self.data.names:
+        if self.append_log and self.data.names and database.dialect.has_transactions:
             self.append_log.create_receipts(database, self._stored_schema(database))
         widens, deletes = False, self.delete_missing and not self.left_out
         while True:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from airflow_batch.services.sql.database import Database, Transaction
 from airflow_batch.services.sql.errors import SqlError, SqlValueError
 from airflow_batch.services.sql.tables.append_log import Entry
-from airflow_batch.services.sql.tables.data import Problems, TableError
+from airflow_batch.services.sql.tables.data import Problems, Records, TableError
 from airflow_batch.services.sql.tables.fitting import FractionError, MisfitError, TableColumn, fitter
 from airflow_batch.services.sql.tables.staging import Block
 from airflow_batch.services.sql.tables.table import TargetTable
@@ -37,7 +37,7 @@ class TooNarrowError(Exception):
 class _Rows:
     indexes: Sequence[int]
     """The place of each in the whole list."""
-    records: list[Any]
+    records: Records
     columns: list[list[Any]]
 
     def at(self, positions: Sequence[int]) -> "_Rows":
@@ -76,7 +76,7 @@ class Sender:
         problems: Problems = {}
 
         def blocks() -> Iterator[Block]:
-            for records in self._load.data.blocks(self._load.key):
+            for records in self._load.data.blocks():
                 self._transaction.check_time()
                 keys = self._fitted(records, self._load.key, problems)
                 if problems:
@@ -107,14 +107,14 @@ class Sender:
             columns = self._fitted(records, list(self._fitters), problems)
             rows = _Rows(range(self._read, self._read + len(records)), records, columns)
             self._read += len(records)
-            skipped = set(self._entry.added_before(records)) if self._entry else set()
+            skipped = set(self._entry.added_before(list(records))) if self._entry else set()
             if not self._added_before and (sample := sorted(skipped - problems.keys())[:_SAMPLE]):
                 self._added_before = rows.at(sample)
             for position in sorted(problems.keys() - skipped):
                 self._refuse(rows.indexes[position], records[position], SqlValueError(problems[position]))
             yield rows.without(skipped | problems.keys())
 
-    def _fitted(self, records: list[Any], names: Sequence[str], problems: Problems) -> list[list[Any]]:
+    def _fitted(self, records: Records, names: Sequence[str], problems: Problems) -> list[list[Any]]:
         columns = self._load.data.columns_of(records, names, problems)
         for name, values in zip(names, columns, strict=True):
             if not self._fitters[name].passes(values):
@@ -183,7 +183,7 @@ class Sender:
     def _accept(self, blocks: list[_Rows]) -> None:
         if self._entry:
             for rows in blocks:
-                self._entry.add(rows.records)
+                self._entry.add(list(rows.records))
 
     def _refuse(self, index: int, record: Any, error: SqlError) -> None:
         self._refusals.append(refusal := Refusal(index, record, error.with_traceback(None)))
