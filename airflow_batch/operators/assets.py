@@ -1,21 +1,17 @@
-"""Assets: the events that have started a run, and the updates that its tasks announce.
+"""The updates of assets that a run's tasks announce.
 
 Airflow updates the assets that are in a task's `outlets` when it succeeds. So a task sets them last, once it knows
 what work was done.
 """
 
 from collections.abc import Callable, Iterable
-from datetime import UTC
 from typing import Any
 
 from airflow.sdk import Asset, BaseOperator, Context
 
 from airflow_batch.engine.run import Run
-from airflow_batch.engine.state.manifest import AssetEvent
 from airflow_batch.engine.state.outcomes import latest_outcome
-from airflow_batch.errors import BatchError
 from airflow_batch.pipeline import Pipeline, Stage
-from airflow_batch.pipeline.spec import OnAssets
 
 
 def as_assets(written: Any) -> list[Asset]:
@@ -28,37 +24,6 @@ def run_outlets(pipeline: Pipeline) -> list[Asset]:
     """The assets that the whole run updates: those of `publish`, and then the `outlets` in `default_args`."""
     published = as_assets([each.asset for each in pipeline.spec.publish])
     return _distinct([*published, *as_assets((pipeline.spec.airflow.get("default_args") or {}).get("outlets"))])
-
-
-def starting_events(pipeline: Pipeline | None, context: Context) -> tuple[AssetEvent, ...]:
-    """The run's `run.events`, oldest first."""
-    if pipeline is None or not isinstance(pipeline.spec.schedule, OnAssets):
-        return ()
-    triggering = context["triggering_asset_events"]
-    events = [event for asset in triggering if isinstance(asset, Asset) for event in triggering[asset]]
-    if context["dag_run"].run_type == "asset_triggered" and pipeline.reads("run", "events"):
-        _check_none_is_missing(pipeline.spec.schedule, [asset for asset in triggering if isinstance(asset, Asset)])
-    return tuple(
-        AssetEvent(
-            event.asset.name,
-            dict(event.extra or {}),
-            event.source_dag_id,
-            event.source_run_id,
-            event.timestamp.astimezone(UTC).isoformat().replace("+00:00", "Z"),
-        )
-        for event in sorted(events, key=lambda event: event.timestamp)
-    )
-
-
-def _check_none_is_missing(schedule: OnAssets, updated: list[Asset]) -> None:
-    """Before 3.4, Airflow starts a run for an asset that its schedule only refers to, and leaves out the events."""
-    for text in (each for each in schedule.assets if isinstance(each, str)):
-        if not any(is_known_as(asset, text) for asset in updated):
-            raise BatchError(
-                f"Airflow has not said which updates of {text!r} started this run, so run.events would miss them. "
-                'If a Python DAG gives that asset both a name and a URI, write it as {"name": ..., "uri": ...} in '
-                "schedule.assets."
-            )
 
 
 def is_known_as(asset: Asset, text: str) -> bool:

@@ -5,11 +5,12 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from airflow import __version__
-from airflow.sdk import DAG, BaseOperator, Context, conf
+from airflow.sdk import DAG, Asset, BaseOperator, Context, conf
 from airflow.sdk.definitions.xcom_arg import PlainXComArg as PlainXComArg
 from airflow.sdk.exceptions import AirflowRuntimeError
 
@@ -39,6 +40,25 @@ def set_asset_schedule(dag: DAG, condition: Any) -> None:
     from airflow.sdk.definitions.timetables.assets import AssetTriggeredTimetable
 
     dag.timetable = AssetTriggeredTimetable(condition)
+
+
+def events_left_behind(asset: Asset, context: Context) -> list[Any]:
+    """The asset's events that came after this run was queued and before it was made. From 3.4 on, it has them all."""
+    dag_run = context["dag_run"]
+    if _VERSION >= (3, 4) or dag_run.clear_number:  # A clear resets both of the times below.
+        return []
+    from airflow.sdk.execution_time.context import InletEventsAccessor
+
+    # A task is not told when its run was made. Its own id is a UUID of version 7, which begins with that time in
+    # milliseconds, and is renewed for each retry. The run starts a moment later.
+    made = datetime.fromtimestamp((context["ti"].id.int >> 80) / 1000, UTC)
+    events = InletEventsAccessor(asset_name=asset.name, asset_uri=asset.uri).after(dag_run.run_after.isoformat())
+    try:
+        found = list(events.before(min(made, dag_run.start_date or made).isoformat()))
+    except AirflowRuntimeError:  # Airflow cannot list an event of a run that is still queued.
+        context["task"].log.warning("Further events of %r, if there are any, are left to the next run.", asset.name)
+        return []
+    return [event for event in found if all(run.dag_id != dag_run.dag_id for run in event.created_dagruns)]
 
 
 class Request(NamedTuple):

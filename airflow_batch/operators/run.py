@@ -11,7 +11,7 @@ from airflow_batch.engine.run import Run
 from airflow_batch.engine.start import start_run
 from airflow_batch.engine.state.manifest import Schedule, StoredRun
 from airflow_batch.errors import BatchError
-from airflow_batch.operators.assets import announce_run, starting_events
+from airflow_batch.operators.assets import announce_run
 from airflow_batch.operators.base import (
     ENDED_STATES,
     ERROR_KEY,
@@ -25,6 +25,7 @@ from airflow_batch.operators.base import (
     redrive,
     task_states,
 )
+from airflow_batch.operators.events import starting_events
 from airflow_batch.operators.params import run_input
 from airflow_batch.operators.stage import bring_up_to_date, split_task_id
 from airflow_batch.operators.xcoms import publish_result, received
@@ -71,7 +72,7 @@ def start_afresh(store: Store, pipeline: Pipeline | None, context: Context, *, i
     dag_run = context["dag_run"]
     given = run_input(pipeline, context) if pipeline else received(dict(context["params"]))
     times = map(iso_time, (dag_run.logical_date, dag_run.data_interval_start, dag_run.data_interval_end))
-    is_backfill, events = dag_run.run_type == "backfill", starting_events(pipeline, context)
+    is_backfill, events = dag_run.run_type == "backfill", starting_events(store, pipeline, context)
     schedule = Schedule(next(times), next(times), next(times), is_backfill=is_backfill, events=events)
     facts = airflow_facts(context)
     stored = start_run(store, dag_run.dag_id, dag_run.run_id, pipeline, given, schedule, is_restart=is_restart, **facts)

@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -349,3 +350,10 @@ def test_a_schedule_finds_an_asset_by_its_name_or_its_uri(parse):
 
     assert [conditions[name] for name in ("a-name", "a-uri", "whole")] == [Asset(**whole)] * 3
     assert conditions["foreign"].objects == (Asset("other"), Asset.ref(name="other"))
+
+
+def test_airflows_private_names_are_used_only_in_compat_modules():
+    private = re.compile(r"^\s*(from|import) airflow[\w.]*\.(_\w|execution_time|definitions|serialization)", re.M)
+    files = (ROOT / "airflow_batch").rglob("*.py")
+
+    assert {path.name for path in files if private.search(path.read_text())} == {"compat.py"}

@@ -110,6 +110,32 @@ def a_stage_updates_its_outlets_whenever_it_has_worked(airflow, name, tasks):
     )
 
 
+@story("one")
+def producers_that_come_while_a_run_is_going_are_not_left_waiting(airflow, name, tasks):
+    stages = loop(effect(), items="{{run.events[*].extra.n}}")
+    scene = Scene(airflow, name, stages, files={"hold-1": ""}, tasks=tasks, schedule={"assets": [name]})
+    assert (scene.run.wait(), scene.run.xcom()) == ("success", []), "a run that no asset has started"
+    [asset] = airflow.request("GET", "/assets", params={"name_pattern": name})["assets"]
+
+    def update(number):
+        airflow.request("POST", "/assets/events", json={"asset_id": asset["id"], "extra": {"n": number}})
+
+    def processed(count):
+        scene.wait_for_effects(count)
+        return [number for run in runs_of(airflow, name) if run.wait() == "success" for number in run.xcom()]
+
+    update(1)
+    airflow.until("its run", lambda: len(runs_of(airflow, name)) == 2)
+    update(2)
+    update(3)
+    scene.mend()
+    assert processed(3) == [1, 2, 3]
+    update(4)
+    assert processed(4) == [1, 2, 3, 4]
+    runs_of(airflow, name)[2].clear()
+    assert processed(5) == [1, 2, 3, 4], "a run that starts afresh has the same events"
+
+
 @story("per_stage")
 def one_failure_is_one_alert(airflow, name, tasks):
     alerts = {"default_args": {"on_failure_callback": "callbacks:alert"}}
@@ -264,8 +290,7 @@ def test_two_quick_producers_have_each_batch_processed_once(airflow, page):
             ("batches", "producer", run.run_id) for run in producers
         }
     page.goto(f"{airflow.url}/assets")
-    for name in ("batches", "producer"):
-        expect(page.get_by_role("row").filter(has_text="batches").first).to_contain_text(name)
+    expect(page.get_by_role("row").filter(has_text="batches")).to_contain_text(["2 Dags"])
 
 
 def test_a_person_rejects_and_then_approves(airflow, page):
@@ -308,9 +333,10 @@ def test_the_form_takes_empty_fields_and_hides_secrets(airflow, page):
     form = page.get_by_role("dialog")
     for name in ("text", "lines", "count"):
         form.locator(f":is(input, textarea)[name=element_{name}]").fill("")
-    form.locator(".monaco-editor, .cm-content").first.click()
-    page.keyboard.press("Control+a")
-    page.keyboard.insert_text("[3, 4]")
+    form.locator(".monaco-editor, .cm-content").first.get_by_text("2", exact=True).last.click()
+    page.keyboard.press("End")
+    page.keyboard.type("5")
+    page.wait_for_timeout(2000)  # The editor hands its text to the form after a pause.
     (pin := form.locator("input[name=element_pin]")).fill("73519286")
     if version(airflow) != "3.2":  # Its form has no such field.
         expect(pin).to_have_attribute("type", "password")
@@ -318,6 +344,6 @@ def test_the_form_takes_empty_fields_and_hides_secrets(airflow, page):
 
     [run] = airflow.until("the run", lambda: runs_of(airflow, "filled"))
     assert run.wait() == "success", run.log()
-    assert run.xcom() == {"blank": "", "text": "usual", "lines": ["a"], "count": 3, "numbers": [3, 4], "pin": 73519287}
+    assert run.xcom() == {"blank": "", "text": "usual", "lines": ["a"], "count": 3, "numbers": [1, 25], "pin": 73519287}
     assert "The pin is ***" in run.log()
     assert "73519286" not in (airflow.home / "scheduler.log").read_text()
