@@ -5,7 +5,11 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+<<<<<<< ours
 from datetime import UTC, datetime
+=======
+from functools import partial
+>>>>>>> theirs
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -156,16 +160,21 @@ def sdk_in_child_processes() -> Iterator[None]:
 
     A task has one socket to its supervisor, on which the requests of several processes would be mixed up.
     """
-    from airflow.sdk.execution_time import task_runner
+    from airflow.sdk.execution_time import context, task_runner
 
     if (comms := getattr(task_runner, "SUPERVISOR_COMMS", None)) is None:  # The operator was called directly.
         yield
         return
-    task_runner.SUPERVISOR_COMMS = _RelayedComms(comms)  # type: ignore[assignment]
+    task_runner.SUPERVISOR_COMMS = relay = _RelayedComms(comms)  # type: ignore[assignment]
+    # `dag.test()` takes the channel away while it answers, and another thread's lookup would then find nothing.
+    names = ("_get_connection", "_get_variable") if type(comms).__name__ == "InProcessSupervisorComms" else ()
+    lookups = {name: getattr(context, name) for name in names}
+    vars(context).update({name: partial(relay.in_turn, lookup) for name, lookup in lookups.items()})
     try:
         yield
     finally:
         task_runner.SUPERVISOR_COMMS = comms
+        vars(context).update(lookups)
 
 
 class _RelayedComms:
@@ -176,6 +185,10 @@ class _RelayedComms:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.comms, name)
+
+    def in_turn(self, lookup: Any, *arguments: Any, **keywords: Any) -> Any:
+        with self._sending:
+            return lookup(*arguments, **keywords)
 
     def send(self, msg: Any) -> Any:
         # A hook asks to have its secrets masked each time that it reads its connection, which is for every record.
