@@ -5,11 +5,8 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-<<<<<<< ours
 from datetime import UTC, datetime
-=======
 from functools import partial
->>>>>>> theirs
 from pathlib import Path
 from typing import Any, NamedTuple
 
