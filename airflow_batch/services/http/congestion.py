@@ -22,38 +22,26 @@ FIRST_PAUSE, MAX_PAUSE = 0.3, 5.0
 FIRST_RATE, MIN_RATE, MAX_RATE = 30.0, 0.2, 1e6
 """Requests a second. The first push-back leads to no less than FIRST_RATE."""
 
-CUT, FURTHER_CUT, DEEP_CUT = 0.8, 0.95, 0.6
-"""What is left of the rate after a refusal: as a rule, after another refusal, and where it is far too high."""
-FLOOR = 0.93
-"""No cut goes below this share of the rate that the server has lately accepted."""
-MEMORY = 2.4
-"""The seconds over which that rate is averaged."""
-BEST_FLOOR, HALF_LIFE = 0.2, 60.0
-"""Nor below this share of its best rate, which fades by half in so many seconds. Refusals that go on at such a low
-rate are hardly for the rate, and would otherwise bring the stage to a halt."""
-RELIEF = 1.05
-"""The rate is raised by this factor when a refusal is put down to the window, so that it stays out of the way."""
+CUT, FLOOR = 0.8, 0.93
+"""What is left of the rate after a refusal, but no less than the share FLOOR of what the server has lately accepted."""
+MEMORY = 3.5
+"""The seconds that count as lately. After so long without a refusal the steps up have doubled, and they go on growing,
+as the limit may be gone. After so long with nothing but refusals, what was learnt no longer counts."""
 
-FIRST_STEP, FIRST_WINDOW_STEP, MAX_GAIN = 0.9, 0.25, 0.25
-"""The first push-back often ends a burst and says little, so until the next one each acceptance adds this much to
-the rate and to the window. No step adds more than the share MAX_GAIN."""
-SHUT_OUT = 2.0
-"""The same steps follow once the server has refused everything for so many seconds, since much may have changed."""
-GAIN, SLOW_GAIN, WINDOW_STEP = 0.0025, 2.0, 0.06
-"""Later steps. The rate grows by the share GAIN + SLOW_GAIN / rate ** 1.5."""
-LOW_RATE, LOW_GAIN = 8.0, 0.0035
-"""At about this rate and below, the steps after a cut start at LOW_GAIN and grow by that each time. Otherwise too
-few requests would lie between two refusals."""
-RESTLESS = 3.5
-"""After so many seconds without a refusal the steps have doubled, and they go on growing: the limit may be gone."""
+GAIN, MAX_GAIN = 0.003, 0.25
+"""Each acceptance raises the rate by the share GAIN, and by MAX_GAIN requests a second, but never by more than that
+share. The first push-back often ends a burst and says little, so until the next one a step is one request a second."""
+LOW_RATE = 8.0
+"""At about this rate and below, the steps after a cut start at GAIN and grow by that each time. Otherwise too few
+requests would lie between two refusals."""
+WINDOW_STEP = 0.06
+"""The least by which an acceptance widens the window."""
 CAUTION, MAX_CAUTION = 4, 30.0
 """A long wait makes each refusal dear, so the limits then rise more slowly, by this factor for each second of it."""
 
-GAP, GAP_AFTER = 0.15, 30.0
-"""A task that holds all of the server's places would never let another in. So once it has run for GAP_AFTER seconds,
-its window is cut to GAP less than the server took, which frees one place for a moment."""
-EVIDENCE, MAX_EVIDENCE = 6, 10
-"""Once a refusal was surely for the rate, so many of the unclear ones that follow are put down to the rate too."""
+GAP = 0.15
+"""A task that holds all of the server's places would never let another in. So its window is cut to this much less
+than the server took, which frees one place for a moment."""
 _AT_ONCE = 0.001
 
 
@@ -80,7 +68,7 @@ class Congestion:
         self.in_flight = 0
         self.round = 0
         """0 until the server pushes back."""
-        self._started = self._round_start = self._refusing_since = now
+        self._round_start = self._refusing_since = now
         self._sent_in_round = self._accepted_in_round = self._refused_in_round = 0
         self._refused_in_a_row = 0
         self._refused_share = 0.0
@@ -91,9 +79,6 @@ class Congestion:
         """Its time, and the requests that were in flight until then."""
         self._most_accepted = 0
         """The most requests that the server is known to have taken at once."""
-        self._best = (0.0, now)
-        """The highest rate that it has accepted, and when."""
-        self._evidence_for_rate = 0
         self._caution = 1.0
         self._knows_little = True
 
@@ -133,14 +118,10 @@ class Congestion:
             self._close(now + (wait or FIRST_PAUSE))
         if is_crowded := self._blames_window(sent, is_long):
             taken = max(self.in_flight, sent.in_flight - 1) if self.round > 1 else self.in_flight
-            gap = GAP if now - self._started > GAP_AFTER else 0
-            self.window = min(self.window, max(taken - gap, 1))
+            self.window = min(self.window, max(taken - GAP, 1))
         if sent.round == self.round:
             self._caution = min(CAUTION * wait, MAX_CAUTION) if wait and is_long else 1
             self._end_round(sent, now, is_crowded)
-        elif self.round == 1:  # The first estimate took this request for accepted.
-            self.rate = max(self.rate - 1 / self._span, FIRST_RATE)
-            self._refused_in_round -= 1
 
     def _is_stray(self) -> bool:
         """Some servers refuse a request now and then at any pace. Slowing down for those would never end."""
@@ -150,14 +131,9 @@ class Congestion:
 
     def _blames_window(self, sent: Sent, is_long: bool) -> bool:
         """A refusal does not say which limit it is for. Only one that did not add to the load is surely the rate's."""
-        if sent.replaces:
-            self._evidence_for_rate = min(self._evidence_for_rate + EVIDENCE, MAX_EVIDENCE)
+        if sent.replaces or not self.in_flight or sent.in_flight == 1:
             return False
-        if not self.in_flight or sent.in_flight == 1:
-            return False
-        if sent.round == self.round:
-            self._evidence_for_rate = max(self._evidence_for_rate - 1, 0)
-        return (not self._evidence_for_rate and not is_long) or sent.in_flight > self._most_accepted
+        return not is_long or sent.in_flight > self._most_accepted
 
     def _end_round(self, refused: Sent, now: float, is_crowded: bool) -> None:
         if not refused.opens_round:
@@ -174,38 +150,26 @@ class Congestion:
         accepted = self._count / self._span
         if not self.round:
             self.rate = max(accepted, FIRST_RATE)
-        elif is_crowded and self._most_accepted != 1:  # With a single place, only the rate can leave a gap.
-            self.rate = min(self.rate * RELIEF, MAX_RATE)
-        else:
-            self._cut_rate(accepted, now, is_further=refused.opens_round)
+        elif not is_crowded or self._most_accepted == 1:  # With a single place, only the rate can leave a gap.
+            tried = min(self.rate, 1.1 * self._sending_rate())
+            self.rate = max(CUT * tried, min(FLOOR * accepted, tried), MIN_RATE)
         if end - now > FIRST_PAUSE / 2:
             self._departures.clear()
-        self._knows_little = not self.round or (now - self._refusing_since > SHUT_OUT and self._caution == 1)
+        self._knows_little = not self.round or (now - self._refusing_since > MEMORY and self._caution == 1)
         self.round += 1
         self._round_start = end
         self._sent_in_round = self._accepted_in_round = self._refused_in_round = 0
 
-    def _cut_rate(self, accepted: float, now: float, is_further: bool) -> None:
-        best, reached_at = self._best
-        best *= 0.5 ** ((now - reached_at) / HALF_LIFE)
-        if self._span >= 1 and accepted > best:
-            self._best = (accepted, now)
-        tried = min(self.rate, 1.1 * self._sending_rate())
-        cut = FURTHER_CUT if is_further else DEEP_CUT if tried > 2 * accepted and self._caution == 1 else CUT
-        self.rate = max(cut * tried, min(max(FLOOR * accepted, BEST_FLOOR * best), tried), MIN_RATE)
-
     def _raise_limits(self, now: float) -> None:
         self._accepted_in_round += 1
         if self._knows_little:
-            gain = min(FIRST_STEP / self.rate, MAX_GAIN)
-            self.window += FIRST_WINDOW_STEP
+            gain = min(1 / self.rate, MAX_GAIN)
+            self.window += MAX_GAIN
         else:
             age = (now - self._round_start) / self._caution
-            gain = min(
-                GAIN + SLOW_GAIN / self.rate**1.5, LOW_GAIN * self._accepted_in_round * max(self.rate / LOW_RATE, 1)
-            )
-            gain = min(gain * (1 + (age / RESTLESS) ** 2) / self._caution, MAX_GAIN)
-            if self._caution == 1 or age > RESTLESS:
+            gain = min(GAIN + MAX_GAIN / self.rate, GAIN * self._accepted_in_round * max(self.rate / LOW_RATE, 1))
+            gain = min(gain * (1 + (age / MEMORY) ** 2) / self._caution, MAX_GAIN)
+            if self._caution == 1 or age > MEMORY:
                 self.window += max(gain * min(self.window, self.in_flight + 1), WINDOW_STEP / self._caution)
         self.rate = min(self.rate * (1 + gain), MAX_RATE)
 
