@@ -3,7 +3,10 @@
 import sqlite3
 import threading
 from contextlib import closing, contextmanager
+from itertools import count
 
+from airflow_batch.engine.calls.rates import RateLease
+from airflow_batch.store import key_part, open_store
 from tests.support.running import loop, python, stage
 
 
@@ -55,3 +58,33 @@ def outage(tab):
     finally:
         is_back.set()
         thread.join()
+
+
+@contextmanager
+def shared_rate(tab):
+    """Within the block, a loop that has spent a part of its budget waits for a rate. It then spends the rest."""
+    store, has_paid = open_store(create=True), threading.Event()
+    other = f"rates/{key_part('vendor')}/other.json"
+    is_over = threading.Event()
+
+    def hold():
+        for renewals in count():
+            store.save(other, RateLease(20, None, (0, 1), clock=0, busy_until=0, renewals=renewals))
+            if is_over.wait(0.5):
+                break
+        store.delete(other)
+
+    pay = python("pay", lambda n: has_paid.set() or 6.25, budget={"limit": 25, "cost": "output"})
+    send = python("send", abs, rate_limit={"rate": "20/s", "shared": "vendor"}, when="context.index > 0")
+    stages, items = loop(pay, send), {"items": [*range(9)]}
+    threads = [threading.Thread(target=hold), threading.Thread(target=tab.run, args=(stages, items))]
+    try:
+        for thread in threads:
+            thread.start()
+        assert has_paid.wait(60)
+        tab.set("running", {"each": None, "result": None})
+        yield
+    finally:
+        is_over.set()
+        for thread in threads:
+            thread.join()

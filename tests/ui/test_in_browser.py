@@ -181,3 +181,15 @@ def test_nested_failures_a_load_and_an_outage(tab, screen):
         expect(heading).to_have_text("Paused for an outage in each")
         expect(page.get_by_role("status")).to_contain_text("connection refused")
         screen.check()
+
+
+def test_a_budget_and_a_shared_rate(tab, screen):
+    with scenes.shared_rate(tab):
+        page = screen.open()
+        expect(page.get_by_role("status")).to_contain_text("'send' is waiting for the shared rate 'vendor': 20/s")
+        expect(page.get_by_text("pay has spent 12.5 of 25")).to_be_visible()
+        screen.check()
+    tab.set("failed", {"each": "failed", "result": "failed"})
+    expect(screen.open().get_by_text("pay has spent 25 of 25")).to_be_visible()
+    expect(page.get_by_role("status")).to_have_count(0)
+    screen.check()
