@@ -9,9 +9,10 @@ import pytest
 from airflow_batch import BatchProcessor
 from airflow_batch.engine.runners.processor import BatchFailedError
 from airflow_batch.engine.status import stage_status
-from airflow_batch.errors import BatchError
+from airflow_batch.errors import BatchError, Interrupted
+from airflow_batch.store.remote import RemoteStore
 from tests.support.http_server import HttpServer, OAuth
-from tests.support.running import loop, python, redrive, report, run, stage, stored_run
+from tests.support.running import RUN_ID, loop, python, redrive, report, run, stage, stored_run
 
 
 def paid(folder: Path):
@@ -158,3 +159,59 @@ def test_a_batch_in_memory_keeps_to_its_budget():
     result = failure.value.result
     assert [each.status for each in result] == ["succeeded", "succeeded", "unprocessed"]
     assert result.stats["spent"] == {"handler": 9}
+
+
+def test_a_call_that_a_signal_cuts_off_counts_as_much_as_the_earlier_ones(tmp_path):
+    def call(n):
+        if n == 2 and not is_resumed:
+            raise Interrupted
+        return 5
+
+    pipeline, is_resumed = {"stages": loop(python("pay", call, budget={"limit": 99, "cost": "output"}))}, False
+    with pytest.raises(Interrupted):
+        run(pipeline, tmp_path, {"items": [0, 1, 2]}, run_id=RUN_ID)
+    is_resumed = True
+    run(pipeline, tmp_path, run_id=RUN_ID)
+    assert report(tmp_path)["stats"]["spent"]["pay"] >= 20
+
+
+@pytest.mark.parametrize("config", [{"parallel": True}, {"parallel": True, "ordered_by": "@ % 3"}, {}])
+def test_a_loop_that_remembers_goes_on_from_run_to_run_with_a_new_budget(config, tmp_path):
+    call, calls = paid(tmp_path)
+    stages, given = loop(python("pay", call, budget=7), key="@", remember=True, **config), {"items": [*range(20)]}
+    for day in ("monday", "tuesday"):
+        with pytest.raises(BatchError, match="7 of 7 calls"):
+            run({"stages": stages}, tmp_path, given, run_id=day)
+    run({"stages": stages}, tmp_path, given, run_id="wednesday")
+    assert calls() == [*range(20)]
+
+
+def test_successes_after_a_record_that_the_budget_stopped_are_counted_and_kept(tmp_path):
+    calls, have_passed = [], threading.Semaphore(0)
+
+    def call(n):
+        calls.append(n)
+        if calls.count(0) == 1 and n == 0:
+            assert have_passed.acquire(timeout=30) and have_passed.acquire(timeout=30)  # noqa: PT018
+            raise ValueError("Ask again.")
+        have_passed.release()
+        return n
+
+    def pipeline(budget):
+        return {"stages": loop(python("pay", call, budget=budget, retry={"delay": 0}), parallel=True)}
+
+    with pytest.raises(BatchError, match="budget"):
+        run(pipeline(3), tmp_path, {"items": [0, 1, 2]})
+    stats = report(tmp_path)["stats"]
+    assert (stats["succeeded"], stats["unprocessed"]) == (2, 1)
+    assert (redrive(pipeline(4), tmp_path), sorted(calls)) == ([0, 1, 2], [0, 0, 1, 2])
+
+
+@pytest.mark.slow
+def test_a_budget_and_a_shared_rate_hold_on_a_bucket(s3, tmp_path):
+    call, calls = paid(tmp_path)
+    pay = python("pay", call, budget=17, rate_limit={"rate": "200/s", "shared": "vendor"})
+    pipeline, store = {"stages": loop(pay, parallel=True, items_per_task=10)}, RemoteStore(s3.url("work"), s3.conn_id)
+    with pytest.raises(BatchError, match="17 of 17 calls"):
+        run(pipeline, tmp_path, {"items": [*range(30)]}, workers=2, store=store)
+    assert len(calls()) == 17

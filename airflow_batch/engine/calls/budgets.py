@@ -103,14 +103,17 @@ class Budget(LeaseHolder[BudgetLease]):
         """A portion lasts for about two renewals. Towards the end it shrinks, so that little lies unused."""
         free = max(self._limit - self._claimed_elsewhere - self._spent, _ZERO)
         portion = min(2 * (self._spent - self._spent_before), self._limit / _PORTIONS)
-        portion += self._in_flight * self._spent / self._answers if self._answers else 0
-        portion = min(portion, free / (2 * self._tasks))
+        portion = min(portion + self._likely_in_flight(), free / (2 * self._tasks))
         portion = portion // self._smallest * self._smallest if self._smallest else _ZERO
         if self._is_wanted:
             portion = max(portion, min(self._smallest, free))
         self._proposed, self._spent_before, self._is_wanted = self._spent + portion, self._spent, False
         self._granted = min(self._granted, self._proposed)
         return BudgetLease(self._spent, self._proposed)
+
+    def _likely_in_flight(self) -> Decimal:
+        """What the calls in flight will cost, judging by the answers so far."""
+        return self._in_flight * self._spent / self._answers if self._answers else _ZERO
 
     def _settle(self, alive: dict[str, BudgetLease], dead: dict[str, BudgetLease]) -> bool:
         gone = self._ended + _claimed(dead.values())
@@ -122,7 +125,7 @@ class Budget(LeaseHolder[BudgetLease]):
 
     def _leave(self, store: Store) -> None:
         with self._lock:
-            self._granted, spent = _ZERO, self._spent
+            self._granted, spent = _ZERO, self._spent + self._likely_in_flight()
         store.put(f"{self._folder}/{self._name}{_ENDED}{spent:f}", b"", durable=True)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from airflow_batch.components.base import FILTERED_OUT, UNCHANGED, Call
 from airflow_batch.engine.calls.executors import Executor
 from airflow_batch.engine.calls.guards import FIRST_ATTEMPT, Attempt, GuardedCall, current_attempt
-from airflow_batch.engine.calls.outages import CircuitBreaker, WaitingLoop
+from airflow_batch.engine.calls.outages import CircuitBreaker, RecordAbandoned, WaitingLoop
 from airflow_batch.engine.calls.pacing import Pacer
 from airflow_batch.engine.messages import describe
 from airflow_batch.errors import TASK_ERRORS, OutageError
@@ -81,16 +81,20 @@ class Caller:
 
     async def _guarded(self, attempt: Attempt) -> Any:
         await self._pacer.turn()
-        token = current_attempt.set(attempt)
+        token, is_over = current_attempt.set(attempt), False
         if budget := self._pacer.budget:
             budget.add_in_flight(1)
         try:
             result = await self._executor.call(self._call.function, attempt.argument, timeout=self._timeout)
+            is_over = True
             attempt.check_result(result)
             return result
+        except (Exception, RecordAbandoned):
+            is_over = True
+            raise
         finally:
             current_attempt.reset(token)
-            if budget:
+            if budget and is_over:  # One that a signal has cut off may yet be billed.
                 budget.add_in_flight(-1)
 
     async def succeeded(self, value: Any, result: Any) -> None:

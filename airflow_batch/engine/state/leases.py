@@ -8,6 +8,7 @@ A task renews its lease twice a second. Another takes it for dead once it has se
 own stopwatch. The holder stops relying on a lease a little sooner than that, by its own.
 """
 
+import logging
 import os
 import random
 import threading
@@ -22,6 +23,8 @@ from msgspec import Struct
 from airflow_batch.errors import StoreError
 from airflow_batch.store import Store
 from airflow_batch.store.local import LocalStore
+
+log = logging.getLogger(__name__)
 
 _READS_AT_ONCE = 16
 
@@ -96,6 +99,8 @@ class LeaseHolder(ABC, Generic[_Lease]):
 
     def _keep_renewed(self) -> None:
         """Called before each use of the lease. It raises if the store has failed for so long that that has run out."""
+        if self._is_closed:  # A worker that outlives its task, after a signal or an error.
+            raise StoreError("The task has ended, and has given back its lease.")
         if self._store and self._thread is None:
             self._thread = threading.Thread(target=self._serve, args=(self._store,), daemon=True)
             self._valid_until = time.monotonic() + self._times.term
@@ -128,6 +133,8 @@ class LeaseHolder(ABC, Generic[_Lease]):
         self._write(store, lease)
         is_blocked = self._look(store)
         self._valid_until = began + self._times.term
+        if time.monotonic() > self._valid_until:
+            log.warning("The work store took %.0f s to renew a lease, so calls may wait.", time.monotonic() - began)
         self._tidy(store)
         return is_blocked
 
