@@ -64,7 +64,8 @@ def readings(text: str) -> dict[str, date | datetime]:
 def formatted(moment: datetime, form: str) -> str:
     """A time that has a zone, in a strftime format."""
     if (quick := _with_numbers(form)) and moment.year >= 1000:
-        return quick[0] % quick[1](moment)
+        text: str = quick[0] % quick[1](moment)
+        return text
     if "s" in _directives(form):
         # The C library would take the time for one in the machine's zone.
         form = _replaced(form, "s", str((moment - _EPOCH) // timedelta(seconds=1)))

@@ -14,6 +14,7 @@ from pyarrow import csv
 
 from airflow_batch.formats.csv_dialect import Dialect
 from airflow_batch.formats.findings import POINT
+from airflow_batch.formats.options import TEMPORAL, ReadOptions
 from airflow_batch.formats.table import Problems, TableReader
 from airflow_batch.lists import arrays
 from airflow_batch.lists.batches import ColumnBatch
@@ -23,7 +24,8 @@ _SPACES = "".join(filter(str.isspace, map(chr, range(0x3001))))
 _DIGITS = b"-0123456789"
 _SHORT_NUMBER = 16
 """A float holds all the digits of a number with a point and so many characters."""
-_CELLS_THAT_SHOW_THE_MARK = 32
+_TELLING_CELLS = 32
+_TIMESTAMP = r"^\d{4}-\d\d-\d\d[T ](?:[01]\d|2[0-3]):[0-5]\d:[0-5]\d(?:\.\d{1,6})?(?:Z|\+00:00)?$"
 
 
 def parsed(text: str, dialect: Dialect, width: int) -> Any:
@@ -96,10 +98,10 @@ def _stripped(column: Any) -> Any:
     return pc.utf8_trim(column, _SPACES)
 
 
-def converted(table: TableReader, cells: Any, problems: Problems, decimal: str | None) -> ColumnBatch:
+def converted(table: TableReader, cells: Any, problems: Problems, options: ReadOptions) -> ColumnBatch:
     """The records, less the rows that have a problem. A row with a bad cell is added to those."""
     columns = {
-        name: _converted(table, column, name, problems, decimal)
+        name: _converted(table, column, name, problems, options)
         for column, name in zip(cells.columns, table.names, strict=True)
         if name is not None
     }
@@ -109,24 +111,28 @@ def converted(table: TableReader, cells: Any, problems: Problems, decimal: str |
     return batch.filter(pc.invert(pc.is_in(pa.arange(0, len(batch)), pa.array(problems, pa.int64()))))
 
 
-def _converted(table: TableReader, column: Any, name: str, problems: Problems, decimal: str | None) -> Any:
+def _converted(table: TableReader, column: Any, name: str, problems: Problems, options: ReadOptions) -> Any:
     cells = table.cells.get(name)
     if cells is None:
         return _with_nulls(column, _stripped(column), table.null_values) if table.null_values else column
     if cells.kind == "string":
         return _with_nulls(stripped := _stripped(column), stripped, table.null_values | {""})
+    texts, values = _with_nulls(column, column, table.null_values | {""}), None
+
+    def show_first_cells() -> None:
+        """They tell `cells` the column's decimal mark, or whether its times have a zone."""
+        table.convert(texts.drop_null()[:_TELLING_CELLS].to_pylist(), name, {}, is_text=True)
+
     if cells.kind in ("integer", "number"):
-        texts = _with_nulls(column, column, table.null_values | {""})
-        is_plain = not table.null_values or arrays.every(pc.equal(_stripped(texts), texts))
-        if is_plain and (numbers := _integers(texts)) is not None:
-            return numbers
-        if is_plain and cells.kind == "number" and decimal != ",":
-            table.convert(column[:_CELLS_THAT_SHOW_THE_MARK].to_pylist(), name, {}, is_text=True)
-            # Until a cell has shown that the point is the decimal mark, each one must be looked at for that.
-            is_settled = bool(decimal) or (POINT in cells.conventions and (table.trusts_point or _lacks_groups(texts)))
-            if is_settled and (numbers := _numbers(texts)) is not None:
-                return numbers
-    return _by_python(table, column, name, problems)
+        values = _integers(texts)
+    if values is None and cells.kind == "number" and options.decimal != ",":
+        show_first_cells()
+        # Until a cell has shown that the point is the decimal mark, each one must be looked at for that.
+        if options.decimal or (POINT in cells.conventions and (table.trusts_point or _lacks_groups(texts))):
+            values = _numbers(texts)
+    elif cells.kind in TEMPORAL and not options.date_format and (values := _timestamps(texts)) is not None:
+        show_first_cells()
+    return _by_python(table, column, name, problems) if values is None else values
 
 
 def _with_nulls(column: Any, compared: Any, nulls: frozenset[str]) -> Any:
@@ -165,6 +171,15 @@ def _numbers(texts: Any) -> Any:
     # A number without a point is an integer, which an array of floats could not tell.
     integers = floats.cast(pa.int64(), safe=False).cast(pa.string())
     return pc.if_else(pc.match_substring(texts, "."), arrays.texts_of(floats), integers).view(arrays.JSON)
+
+
+def _timestamps(texts: Any) -> Any:
+    """None unless all are times in plain ISO 8601, and either all or none are marked as UTC. They rarely repeat."""
+    content = arrays.content(texts)
+    if b":" in content and arrays.every(pc.match_substring_regex(texts, _TIMESTAMP)):
+        with suppress(pa.ArrowInvalid):
+            return arrays.plain(texts.cast(pa.timestamp("us", "UTC" if b"Z" in content or b"+" in content else None)))
+    return None
 
 
 def _by_python(table: TableReader, column: Any, name: str, problems: Problems) -> Any:

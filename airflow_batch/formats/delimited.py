@@ -151,7 +151,7 @@ class _Reader:
             cells = csv_columns.concatenated(parts)
         csv_columns.screen(self.table, cells, problems)
         problems = self._without_null_records(problems, rows, 0)
-        batch = csv_columns.converted(self.table, cells, problems, self._options.decimal)
+        batch = csv_columns.converted(self.table, cells, problems, self._options)
         return Chunk(len(batch), b"", self.table.malformed(problems, partial(rows.place, 0)), batch=batch)
 
     def _split(self, text: str) -> Iterator[tuple[Sequence[Sequence[str]], Problems]]:

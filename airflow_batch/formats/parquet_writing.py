@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any, BinaryIO
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from msgspec import Raw
 
@@ -23,7 +24,7 @@ from airflow_batch.formats.records import (
     table_parts,
     write_in_one_pass,
 )
-from airflow_batch.lists.arrays import JSON, content, joined, texts_of, values_of
+from airflow_batch.lists.arrays import JSON, content, extremes, joined, texts_of, values_of
 from airflow_batch.lists.stored import StoredList
 from airflow_batch.settings import MB
 from airflow_batch.values import decode, encode, may_have_long_numbers
@@ -109,13 +110,20 @@ def _array_of_column(column: Any, arrow_type: Any, shape: Shape) -> Any:
     """A plain array as the type of its column in the file. Python takes over where Arrow might change a value."""
     if column.type == arrow_type and arrow_type != JSON:
         return column
-    is_moment = pa.types.is_date(arrow_type) or pa.types.is_timestamp(arrow_type)
+    is_text = column.type == pa.string() or pa.types.is_temporal(column.type)
     with suppress(pa.ArrowInvalid):
-        if is_moment and (column.type == pa.string() or pa.types.is_temporal(column.type)):
+        if is_text and (arrow_type in (pa.string(), pa.date32()) or pa.types.is_timestamp(arrow_type)):
             return texts_of(column).cast(arrow_type)
+        if arrow_type == pa.float64() and not is_text and _are_short_numbers(texts := texts_of(column)):
+            return texts.cast(arrow_type)
         if column.type == JSON and pa.types.is_nested(arrow_type) and _parses_exactly(arrow_type, column):
             return _parsed(column, arrow_type)
     return _array(values_of(column), arrow_type, shape)
+
+
+def _are_short_numbers(texts: Any) -> bool:
+    """Whether these texts of JSON are all numbers of which a float holds every digit."""
+    return not content(texts).translate(None, b"-.0123456789") and (extremes(pc.binary_length(texts))[1] or 0) < 16
 
 
 def _parses_exactly(arrow_type: Any, column: Any) -> bool:

@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import os
+import re
 from contextlib import contextmanager
 from datetime import UTC, date, datetime
 from decimal import Decimal
@@ -55,6 +56,10 @@ CELLS = {
     "number": (["1.5", "12.50", "-0.25", "3.0", "0.1", "999999999.999999"], ["", *ODD_NUMBERS.split()]),
     "boolean": (["true", "false"], ["", "Y", "0", "maybe"]),
     "date": (["2026-01-31", "2025-12-01"], ["", "31 Jan 2026", "2026-02-30", "2026-01-31 09:30:00"]),
+    "datetime": (
+        ["2026-01-31 09:30:00", "2025-12-01T23:59:59.5", "2026-01-31T00:00:00.000"],
+        ["", "2026-01-31", "2026-02-30 09:30:00", "0001-01-01T00:00:00", "2026-01-31 09:30:00.1234567", *MOMENTS],
+    ),
     "string": (WORDS[:2], [*WORDS, "\u2003wide\x1f", *MOMENTS]),
     None: (WORDS[:2], [*WORDS, "Total", "a"]),
 }
@@ -65,6 +70,8 @@ def csv_text(random, kinds, count, delimiter=",", odd_rows=0.0):
     pools = [
         usual * 8 + random.sample(odd, random.choice([0, 0, 1, 3])) for usual, odd in map(CELLS.get, kinds.values())
     ]
+    if random.random() < 0.3:
+        pools = [[re.sub(r"(:\d\d[.\d]*)$", r"\1Z", cell) for cell in pool] for pool in pools]
     ending, out = random.choice(["\n", "\r\n", "\r"]), io.StringIO()
     quoting = random.choice([csv.QUOTE_MINIMAL, csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
     writer = csv.writer(out, delimiter=delimiter, lineterminator=ending, quoting=quoting)

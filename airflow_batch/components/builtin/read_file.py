@@ -160,7 +160,7 @@ class ReadFile(Source, FileSearch):
         """Each task that touches batches must import pyarrow, and each batch has a fixed cost."""
         is_parquet = bool(pieces) and (self.format == "parquet" or self.origin_of(pieces[0]).endswith(".parquet"))
         size = sum(piece.size for piece in pieces) * (_PARQUET_PACKING if is_parquet else 1)
-        return size >= text.PIECE_SIZE * max(1 / 2, len(pieces) / 64)
+        return size >= text.PIECE_SIZE * max(2, len(pieces) / 64)
 
     def _read_piece(self, piece: Piece, context: StageContext, as_batches: bool) -> Iterator[Chunk]:
         file = self._file_of(piece)
