@@ -14,6 +14,8 @@ SKIPPED = ord("k")
 """An earlier run has done the record."""
 CACHED = ord("c")
 """An earlier run has done the record, and its result from then is in the output."""
+NO_KEY, KNOWN = b"!?"
+"""Only a plan has these: a record that will fail for want of a key, and one to run that inherits its `record.key`."""
 IN_OUTPUT = bytes([SUCCEEDED, PARTIAL, CACHED])
 """The marks of the records that have a result."""
 
@@ -51,7 +53,7 @@ class Counts(Struct, frozen=True):
             "succeeded": self.succeeded,
             "failed": self.failed,
             "filtered": self.filtered,
-            **({"skipped": self.skipped} if remembers else {}),
+            **({"skipped": self.skipped} if remembers or self.skipped else {}),
             "unprocessed": total - self.done,
             "elapsed_seconds": round(elapsed, 3),
         }

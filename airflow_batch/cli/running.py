@@ -4,7 +4,8 @@ import getpass
 import os
 import shlex
 import signal
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated, Any
@@ -14,6 +15,7 @@ import typer
 from airflow_batch.cli.terminal import closing_table, logging_to_stderr, reserve_stdout, say, watching
 from airflow_batch.cli.times import schedule_at
 from airflow_batch.components.builtin.approval import Approval
+from airflow_batch.engine.observer import Observer
 from airflow_batch.engine.recovery.claims import running_locally
 from airflow_batch.engine.run import Run
 from airflow_batch.engine.runners.local import LocalRunner, open_run, redriven
@@ -134,18 +136,31 @@ def _user() -> str:
     return f"user {os.getuid()}"
 
 
-def _finish(run: Run, approved: list[str], work_dir: str | None, workers: int | None) -> None:
-    def approve(stage: Stage) -> None:
-        if stage.id in approved:
-            ApprovalRunner(run, stage).approve(_user())
+@dataclass(frozen=True)
+class _Terminal(Observer):
+    """Shows the run's progress, and gives the approvals that the command line has named."""
 
+    run: Run
+    approved: list[str]
+
+    def stage_starting(self, stage: Stage) -> None:
+        if stage.id in self.approved:
+            ApprovalRunner(self.run, stage).approve(_user())
+
+    def while_ranges_run(self, stage: Stage) -> AbstractContextManager[None]:
+        return watching(self.run, stage)
+
+
+def _finish(run: Run, approved: list[str], work_dir: str | None, workers: int | None) -> None:
     signal.signal(signal.SIGTERM, Interrupted.raise_on_signal)
     options = [str(run.pipeline.path), "--run-id", run.manifest.run_id, *(["--work-dir", work_dir] if work_dir else [])]
     redrive_hint = f"To run again what failed: airflow-batch redrive {shlex.join(options)}"
     stdout = reserve_stdout()
     try:
         with run.store.exclusively(run.folder):
-            result = LocalRunner(run, workers or cores(), watching, can_fork=True, before_stage=approve).finish()
+            result = LocalRunner(
+                replace(run, observer=_Terminal(run, approved)), workers or cores(), can_fork=True
+            ).finish()
             if closing_table(run, errors=True):
                 say(redrive_hint)
         small = json_within(result, MB)

@@ -118,6 +118,8 @@ def _described(record: Record) -> Iterator[str]:
     preposition = {"succeeded": "after", "failed": "in", "filtered": "by"}.get(record.outcome)
     place = f" {preposition} {record.stage}" if preposition and record.stage not in (None, record.of) else ""
     yield f"{record.of}, record {record.index}{' (a removal)' * record.is_removal}: {record.outcome}{place}"
+    if record.is_edited:
+        yield "  Its row has been edited since. This is the item that it ran with."
     yield f"  item:   {preview(record.item, _VALUE_WIDTH)}"
     if record.result is not UNSET:
         yield f"  result: {preview(record.result, _VALUE_WIDTH)}"

@@ -10,7 +10,6 @@ from datetime import timedelta
 from typing import Any, BinaryIO
 
 from airflow_batch.engine.run import Run
-from airflow_batch.engine.state.plans import Plan
 from airflow_batch.engine.state.progress import BEAT_SECONDS, alongside
 from airflow_batch.engine.status import StageStatus, stage_status
 from airflow_batch.errors import StoreError
@@ -53,7 +52,7 @@ def reserve_stdout() -> BinaryIO:
     return stdout
 
 
-def watching(run: Run, stage: Stage, plan: Plan) -> AbstractContextManager[None]:
+def watching(run: Run, stage: Stage) -> AbstractContextManager[None]:
     """Shows a stage's progress once it has taken a while: a bar in a terminal, and otherwise a line now and then."""
     ended = threading.Event()
     interval = BEAT_SECONDS if sys.stderr.isatty() else _SECONDS_PER_LINE

@@ -8,9 +8,10 @@ import typer
 
 from airflow_batch.cli.running import File, WorkDir
 from airflow_batch.durations import seconds
+from airflow_batch.engine.recovery.memories import forget as forget_records
+from airflow_batch.engine.recovery.memories import loops_with_memory
+from airflow_batch.engine.recovery.owners import scope_digest
 from airflow_batch.engine.recovery.retention import old_runs, remove
-from airflow_batch.engine.recovery.sharing import forget as forget_records
-from airflow_batch.engine.recovery.sharing import loops_with_memory
 from airflow_batch.engine.state.watermarks import Watermark, read_watermark, watermark_key, write_watermark
 from airflow_batch.errors import did_you_mean, plural
 from airflow_batch.expressions import has_template
@@ -35,10 +36,12 @@ def watermark(
     store = open_store(work_dir, create=value is not None)
     if scope is not None and spec.scope is None:
         raise InvalidInputError(f"The watermark of {file} has no `scope`.")
-    if scope is None and spec.scope is not None:
+    if is_constant := scope is None and spec.scope is not None:
         if has_template(spec.scope):
             raise InvalidInputError(f"{file} has a watermark for each value of its `scope`. Name one with --scope.")
         scope = to_text(spec.scope)
+    scope = scope_digest(scope)
+    if is_constant:
         # A constant scope takes over the watermark from before it, whether or not a run has done so yet.
         first = store.load(watermark_key(pipeline.name), Watermark)
         if first and not (first.owner and first.owner.scope) and not store.get(watermark_key(pipeline.name, scope)):
@@ -69,7 +72,7 @@ def forget(
     scope: Scope = None,
     work_dir: WorkDir = None,
 ) -> None:
-    """Drop what a pipeline's loops remember, so that the next run does those records again."""
+    """Have the next run do again the records that a pipeline's loops remember."""
     pipeline, store = load_pipeline(file), open_store(work_dir)
     in_file = {each.id for each in pipeline.stages.values() if each.remembers}
     loops = sorted(in_file | loops_with_memory(store, pipeline.name))

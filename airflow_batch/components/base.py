@@ -169,6 +169,8 @@ class Traits:
     """Two calls have the effects of one. So a call whose fate is unknown may be made again."""
     waits: bool = False
     """A call waits for another system or for the user's code. So it is slow, and may fail and later succeed."""
+    appends: bool = False
+    """A call adds to what is there, and knows from its `StageState` alone what it has added before."""
     runs_user_code: bool = False
     """A call may kill its process, so the command line makes it in a process apart."""
 
@@ -287,6 +289,11 @@ class Component(BaseModel):
     def traits(cls, config: Mapping[str, Any]) -> Traits:
         """The traits of a config as written. Where a template hides the answer, assume that there are effects."""
         return Traits(effects=cls.has_effects, waits=cls.has_effects, runs_user_code=cls.has_effects)
+
+    @classmethod
+    def whole_lists(cls, config: Mapping[str, Any]) -> dict[str, str]:
+        """The fields whose list it takes for the whole truth, each with the setting that removes what it lacks."""
+        return {}
 
     @classmethod
     def leaves_value(cls, config: Mapping[str, Any]) -> bool:

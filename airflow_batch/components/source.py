@@ -2,7 +2,7 @@
 
 import time
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -84,18 +84,20 @@ class Source(Component):
 
     def run(self, context: StageContext) -> Report:
         """Reads every piece here and now, as a stage in a loop does."""
+        return self.report_of((chunk for piece in self.survey(context) for chunk in self.read(piece, context)), context)
+
+    def report_of(self, chunks: Iterable[Chunk], context: StageContext) -> Report:
         started, total, failed = time.monotonic(), 0, 0
         records, failures = context.new_list(), context.new_list()
         findings: dict[str, Any] = {}
-        for piece in self.survey(context):
-            for chunk in self.read(piece, context):
-                records.add_lines(chunk.lines, chunk.count)
-                failures.extend(found := chunk.failures_from(total, context.stage_id))
-                total += chunk.count + len(found)
-                failed += len(found)
-                add_findings(findings, chunk.findings)
-                if 0 <= self.max_failed_records < failed:
-                    raise MalformedSourceError.of(failed, self.max_failed_records, found)
+        for chunk in chunks:
+            records.add_lines(chunk.lines, chunk.count)
+            failures.extend(found := chunk.failures_from(total, context.stage_id))
+            total += chunk.count + len(found)
+            failed += len(found)
+            add_findings(findings, chunk.findings)
+            if 0 <= self.max_failed_records < failed:
+                raise MalformedSourceError.of(failed, self.max_failed_records, found)
         if error := self.error_in(findings):
             raise error
         stats = Counts(total - failed, failed).stats(total, time.monotonic() - started)

@@ -36,7 +36,7 @@ class ErrorGroup(Struct):
     item: str
     message: str
     shape: str = ANY_WORDS
-    """Format 1 stored none, and its groups hold messages of any shape."""
+    """The words that the group's messages have in common. By default, any message belongs to it."""
 
     def __str__(self) -> str:
         various = " with various messages" if self.shape.endswith(ANY_WORDS) else ""

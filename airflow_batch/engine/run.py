@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from airflow_batch.engine.observer import NO_STAND_INS, UNOBSERVED, Observer, StandIns
 from airflow_batch.engine.scope import Scope
 from airflow_batch.engine.secret_inputs import unsealed
 from airflow_batch.engine.state.manifest import StoredRun
@@ -15,25 +16,30 @@ from airflow_batch.errors import BatchError
 from airflow_batch.expressions import Tree, literal, references, struct
 from airflow_batch.lists.packing import Packed, unpack
 from airflow_batch.pipeline import Pipeline, Stage, rebuild_pipeline
+from airflow_batch.pipeline.data_flow import own_trees, stages_read_by
 from airflow_batch.pipeline.schedules import in_zone
-from airflow_batch.values import decode
 
 
 @dataclass(frozen=True)
 class Run(StoredRun):
     pipeline: Pipeline
+    observer: Observer = UNOBSERVED
+    stand_ins: StandIns = NO_STAND_INS
 
     @classmethod
     def resume(cls, stored: StoredRun, current: Pipeline) -> "Run":
         """The run, with the file that it pinned even if the `current` one has been edited since."""
         manifest = stored.manifest
         if manifest.path is not None and manifest.digest != current.digest:
-            sources = decode(stored.store.require(f"{stored.folder}/file-{manifest.digest}.json", msgspec.Raw))
+            sources = stored.store.require(f"{stored.folder}/file-{manifest.digest}.json", dict[str, str])
             current = rebuild_pipeline(sources, current.path)
         return cls(stored.store, manifest, current)
 
     def input(self) -> dict[str, Any]:
-        return unsealed(self.manifest, super().input())
+        return unsealed(self.manifest, self.masked_input())
+
+    def masked_input(self) -> dict[str, Any]:
+        return super().input()
 
     def stage(self, stage_id: str) -> Stage:
         if stage_id not in self.pipeline.stages:
@@ -75,25 +81,18 @@ class Run(StoredRun):
 
     def fingerprint(self, stage: Stage) -> str:
         """Changes when anything changes that the stage's work depends on."""
-        if self.manifest.format == 1:
-            specs = [each.spec.model_dump(exclude={"airflow", "description"}) for each in stage.family()]
-            return _digest([specs, self._reports(stage.needs), self.manifest.input_digest])
-        return self._fingerprint([_definition(each) for each in stage.family()], family_trees(stage), stage.needs)
+        return self._fingerprint([definition_of(each) for each in stage.family()], family_trees(stage), stage.needs)
 
     def body_fingerprint(self, loop: Stage) -> str:
         """The same for what a loop makes of one item."""
         return self._fingerprint(_body_definition(loop), body_trees(loop))
-
-    def definition_digest(self, loop: Stage) -> str:
-        """Changes only with an edit to the loop's stages."""
-        return _digest(_body_definition(loop))
 
     def items_fingerprint(self, loop: Stage) -> str:
         return self._fingerprint(loop.written("items"), [loop.trees["items"]])
 
     def _fingerprint(self, definition: Any, trees: list[Tree | None], needs: Iterable[str] = ()) -> str:
         digests = self.manifest.input_digests
-        inputs = {name: digests.get(name) for name in sorted(inputs_read_by(trees, digests))}
+        inputs = {name: digests.get(name) for name in sorted(_inputs_read_by(trees, digests))}
         stage_ids = {*needs, *stages_read_by(trees)} & self.pipeline.stages.keys()
         return _digest([definition, self._reports(stage_ids), inputs])
 
@@ -125,15 +124,16 @@ class Run(StoredRun):
         }
 
 
-def _definition(stage: Stage) -> dict[str, Any]:
+def definition_of(stage: Stage, *, exclude_defaults: bool = False) -> dict[str, Any]:
     """A stage's keys, save those that only say how patiently its calls are made."""
     return stage.spec.model_dump(
-        exclude={"airflow", "description", "retry", "timeout", "rate_limit", "budget", "effects"}
+        exclude={"airflow", "description", "retry", "timeout", "rate_limit", "budget", "effects"},
+        exclude_defaults=exclude_defaults,
     )
 
 
 def _body_definition(loop: Stage) -> list[Any]:
-    return [loop.written("variables"), *(_definition(each) for each in loop.family() if each is not loop)]
+    return [loop.written("variables"), *(definition_of(each) for each in loop.family() if each is not loop)]
 
 
 def _digest(value: Any) -> str:
@@ -146,7 +146,7 @@ def _name_of_code(handler: Any) -> str:
 
 def trees_of(stage: Stage) -> list[Tree | None]:
     """All that a stage evaluates, short of its loop stages."""
-    return [stage.argument, *stage.trees.values(), stage.when, stage.bulk_results, stage.bulk_error, stage.guards]
+    return [stage.argument, *own_trees(stage).values()]
 
 
 def family_trees(stage: Stage) -> list[Tree | None]:
@@ -159,11 +159,7 @@ def body_trees(loop: Stage) -> list[Tree | None]:
     return [loop.trees.get("variables"), *(tree for member in members for tree in trees_of(member))]
 
 
-def stages_read_by(trees: Iterable[Tree | None]) -> set[str]:
-    return {path[1] for tree in filter(None, trees) for path in references(tree) if path[:1] == ("stages",)}
-
-
-def inputs_read_by(trees: Iterable[Tree | None], given: Iterable[str]) -> set[str]:
+def _inputs_read_by(trees: Iterable[Tree | None], given: Iterable[str]) -> set[str]:
     """The names of the inputs that the trees read. One that reads the whole input reads all that were `given`."""
     paths = [path for tree in filter(None, trees) for path in references(tree) if path[:1] == ("input",)]
     return {name for path in paths for name in path[1:2] or given}

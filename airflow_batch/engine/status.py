@@ -12,7 +12,6 @@ from airflow_batch.engine.state.manifest import StoredRun
 from airflow_batch.engine.state.outcomes import Attempt
 from airflow_batch.engine.state.plans import LoopPlan, Plan, latest_plan
 from airflow_batch.engine.state.progress import CallProgress, Progress, Spending, read_progress
-from airflow_batch.errors import plural
 from airflow_batch.stats import STATS, Counts
 
 _SILENT_SECONDS = 15.0
@@ -142,12 +141,7 @@ def _add_call_progress(status: StageStatus, attempt: Attempt) -> None:
 
 def _add_loop(status: StageStatus, run: StoredRun, plan: LoopPlan, *, is_whole: bool) -> None:
     """`is_whole` says that the loop has ended with an outcome for every record, so that its commits need no reading."""
-    status.removed = plan.removed
-    if plan.dropped:
-        records = f"{plan.dropped:,} {plural('record', plan.dropped)}"
-        status.notes = [
-            f"The retry has dropped {records} that had failed or not run, and that the items no longer hold."
-        ]
+    status.removed, status.notes = plan.removed, [*status.notes, *plan.notes]
     if is_whole or not plan.total or not (run.manifest.generation or plan.has_nested_loops):
         return
     committed = RangedRecords(run, status.id, plan)

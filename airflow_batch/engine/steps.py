@@ -11,10 +11,10 @@ from collections.abc import Collection
 from typing import Any
 
 from airflow_batch.engine.messages import explain
+from airflow_batch.engine.planner import undone_work
 from airflow_batch.engine.publishing import extras_of
-from airflow_batch.engine.recovery.planner import undone_work
+from airflow_batch.engine.recovery.claims import BusyError, check_claim
 from airflow_batch.engine.recovery.retention import apply_retention
-from airflow_batch.engine.recovery.sharing import has_work_ahead, settle
 from airflow_batch.engine.recovery.watermarks import move_watermark
 from airflow_batch.engine.run import Run
 from airflow_batch.engine.stages.base import Capacity, RangeResult, runner_of
@@ -33,7 +33,9 @@ def split(run: Run, stage: Stage, capacity: Capacity) -> Plan:
 
 
 def run_range(run: Run, stage: Stage, number: int, capacity: Capacity) -> RangeResult:
-    return runner_of(run, stage).run_range(number, capacity)
+    result = runner_of(run, stage).run_range(number, capacity)
+    run.observer.records_ended(stage, result.fresh)
+    return result
 
 
 def collect(run: Run, stage: Stage, capacity: Capacity, broken: str | None = None) -> Outcome:
@@ -44,6 +46,12 @@ def collect(run: Run, stage: Stage, capacity: Capacity, broken: str | None = Non
 def run_stage(run: Run, stage: Stage) -> Outcome:
     """Runs a stage that has no ranges."""
     return collect(run, stage, Capacity(ranges=1, at_once=1))
+
+
+def settle(run: Run) -> None:
+    """Tells each stage that the run has succeeded."""
+    for stage in run.pipeline.stages.values():
+        runner_of(run, stage).settle()
 
 
 def finish(run: Run, failure: str | None = None, skipped: Collection[str] = ()) -> Any:
@@ -57,17 +65,20 @@ def finish(run: Run, failure: str | None = None, skipped: Collection[str] = ()) 
     watermark = "The watermark stays where it is, as the run has failed." if pipeline.spec.watermark else None
     if not failure:
         try:
+            check_claim(run)
             scope = run.scope([pipeline.result, pipeline.watermark_next])
             outcome = attempt.end(Outcome(""), output=scope.evaluate(pipeline.result), extras=extras_of(run))
             # The value is computed first, since its error must leave the memory unsettled.
             value = None if pipeline.watermark_next is None else decode(encode(scope.evaluate(pipeline.watermark_next)))
+        except BusyError as error:
+            failure = str(error)
         except BatchError as error:
             failure = f"The run's result, `publish` or next watermark failed: {explain(error)}"
     if failure:
         attempt.end(Outcome("", error=failure))
     elif not ((end := run.end()) and end.succeeded):
         if watermark:
-            log.info("%s", watermark := move_watermark(run, value, is_partway=has_work_ahead(run)))
+            log.info("%s", watermark := move_watermark(run, value))
         settle(run)
     else:
         watermark = end.watermark

@@ -3,6 +3,7 @@
 import faulthandler
 import signal
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Any, Self
@@ -11,7 +12,7 @@ from airflow.sdk import BaseOperator, Context, TaskInstanceState
 from airflow.sdk.exceptions import AirflowFailException, AirflowRescheduleException, AirflowRuntimeError
 from airflow.sdk.log import mask_secret
 
-from airflow_batch.engine.recovery.claims import check_not_running_locally, note_airflow_task
+from airflow_batch.engine.recovery.claims import check_not_running_locally, running_on_airflow
 from airflow_batch.engine.run import Run
 from airflow_batch.engine.secret_inputs import offer_input
 from airflow_batch.engine.start import begin_redrive
@@ -86,7 +87,6 @@ class Definition:
             )
         if is_newly_cleared(stored, context):
             stored = redrive(stored, self.to_pin(store), context)
-        note_airflow_task(stored)
         return Run.resume(stored, self.pipeline)
 
 
@@ -106,7 +106,7 @@ def is_of_deleted_run(stored: StoredRun, context: Context) -> bool:
 
 
 def is_newly_cleared(stored: StoredRun, context: Context) -> bool:
-    """Every clear is a redrive. In format 1, the generation was the number of clears."""
+    """Every clear is a redrive. For a run that does not know its DAG run, the generation stands for the clears."""
     known = stored.manifest.dag_run
     return dag_run_key(context).clear_number > (known.clear_number if known else stored.manifest.generation)
 
@@ -174,7 +174,7 @@ class BatchOperator(BaseOperator):
             if self.definition:
                 self.definition.offer_secrets(context)
             # Airflow masks the task's log, but not the copy of it in the output of the scheduler or the worker.
-            with sdk_in_child_processes(), masked_output():
+            with sdk_in_child_processes(), masked_output(), self._showing_life(context):
                 return work(context)
         except NotReadyError as error:
             raise self._wait(error, context) from None
@@ -187,6 +187,11 @@ class BatchOperator(BaseOperator):
             raise InterruptedError("The task was told to stop, and has committed what it had done.") from None
         finally:
             self._is_working = False
+
+    def _showing_life(self, context: Context) -> AbstractContextManager[None]:
+        if self.definition is None:
+            return nullcontext()
+        return running_on_airflow(open_store(), context["dag_run"].dag_id, context["dag_run"].run_id)
 
     def work(self, context: Context) -> Any:
         raise NotImplementedError

@@ -2,15 +2,14 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, Self
 
 from airflow.providers.standard.operators.empty import EmptyOperator
 from airflow.sdk import Context, TaskGroup, TaskInstanceState, TriggerRule, XComArg, conf
 from airflow.sdk.exceptions import AirflowSkipException
-from msgspec import structs
 
 from airflow_batch.engine import steps
-from airflow_batch.engine.recovery.sharing import settle
 from airflow_batch.engine.run import Run
 from airflow_batch.engine.runners.catch_up import note_own_task
 from airflow_batch.engine.stages.base import Capacity, RangeResult, runner_class, runner_of
@@ -18,6 +17,7 @@ from airflow_batch.engine.stages.foreach import ForEachRunner
 from airflow_batch.engine.stages.ranged import RangedRunner
 from airflow_batch.engine.state.locks import locked
 from airflow_batch.engine.status import stage_status
+from airflow_batch.engine.steps import settle
 from airflow_batch.errors import BatchError
 from airflow_batch.operators.base import (
     ENDED_STATES,
@@ -29,11 +29,10 @@ from airflow_batch.operators.base import (
     seconds_waited,
     task_states,
 )
-from airflow_batch.operators.compat import increment
+from airflow_batch.operators.metrics import RecordMetrics, by_outcome
 from airflow_batch.operators.stage import StageTask, default_ranges, split_task_id
 from airflow_batch.operators.xcoms import PushesExactValue, received
 from airflow_batch.pipeline import Stage
-from airflow_batch.stats import Counts
 
 # Arguments that say where a task can run at all. The split imports handlers, and the collect may run a range.
 _PLACEMENT = ("queue", "executor", "executor_config", "run_as_user", "owner")
@@ -55,9 +54,9 @@ def _capacity(context: Context) -> Capacity:
 
 
 def _run_range(run: Run, stage: Stage, number: int, context: Context) -> RangeResult:
-    result = steps.run_range(run, stage, number, _capacity(context))
-    count_records(run.manifest.pipeline, stage.id, result.fresh)
-    return result
+    return steps.run_range(
+        replace(run, observer=RecordMetrics(run.manifest.pipeline)), stage, number, _capacity(context)
+    )
 
 
 def _split_again(run: Run, stage: Stage, context: Context) -> bool:
@@ -66,21 +65,12 @@ def _split_again(run: Run, stage: Stage, context: Context) -> bool:
     if not generation or not isinstance(runner, RangedRunner):
         return False
     with locked(run.store, f"{runner.folder}/split.lock", _A_DAY):
-        if (plan := runner.latest_plan()) is None or plan.generation == generation or runner.is_current(plan):
+        if (plan := runner.latest_plan()) is None or plan.generation == generation or runner.decision(plan).stands:
             return False
         if stage_status(run, stage.id).running:  # The new plan must know all that the old one's ranges have done.
             raise ask_again_in()
         runner.split(_capacity(context))
         return True
-
-
-def _by_outcome(counts: Counts) -> dict[str, int]:
-    return {outcome: count for outcome, count in structs.asdict(counts).items() if count or outcome != "skipped"}
-
-
-def count_records(dag_id: str, stage_id: str, counts: Counts) -> None:
-    for outcome, count in _by_outcome(counts).items():
-        increment(f"batch.records.{outcome}", count, {"dag_id": dag_id, "stage": stage_id})
 
 
 class SplitOperator(StageTask):
@@ -132,7 +122,7 @@ class RangeOperator(StageTask):
         if result.stopped:
             raise AirflowSkipException("Stopped, as the stage has failed elsewhere, or no longer has this range.")
         self.log.info("%s.", result.counts)
-        return _by_outcome(result.counts)
+        return by_outcome(result.counts)
 
     def is_worth_retrying(self, error: BatchError) -> bool:
         # Such as a handler's `prepare` that could not connect. A record's own error never gets here.

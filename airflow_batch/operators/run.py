@@ -5,8 +5,7 @@ from typing import Any
 from airflow.sdk import Context, TaskInstanceState, TriggerRule
 
 from airflow_batch.engine import steps
-from airflow_batch.engine.recovery.claims import note_airflow_task
-from airflow_batch.engine.recovery.planner import undone_work
+from airflow_batch.engine.planner import undone_work
 from airflow_batch.engine.run import Run
 from airflow_batch.engine.start import start_run
 from airflow_batch.engine.state.manifest import Schedule, StoredRun
@@ -48,7 +47,7 @@ class StartOperator(BatchOperator):
         pipeline = self.definition.to_pin(store) if self.definition else None
         if (stored := own_run(store, context)) and not self._is_whole_run_new(context):
             self.log.info("The run keeps the work that it has done. Clear the whole run to start it afresh.")
-            note_airflow_task(redrive(stored, pipeline, context))
+            redrive(stored, pipeline, context)
         else:
             start_afresh(store, pipeline, context, is_restart=stored is not None)
 
@@ -75,9 +74,7 @@ def start_afresh(store: Store, pipeline: Pipeline | None, context: Context, *, i
     is_backfill, events = dag_run.run_type == "backfill", starting_events(store, pipeline, context)
     schedule = Schedule(next(times), next(times), next(times), is_backfill=is_backfill, events=events)
     facts = airflow_facts(context)
-    stored = start_run(store, dag_run.dag_id, dag_run.run_id, pipeline, given, schedule, is_restart=is_restart, **facts)
-    note_airflow_task(stored)
-    return stored
+    return start_run(store, dag_run.dag_id, dag_run.run_id, pipeline, given, schedule, is_restart=is_restart, **facts)
 
 
 class ResultOperator(BatchOperator):

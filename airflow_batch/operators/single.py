@@ -1,23 +1,21 @@
 """A whole pipeline in one task."""
 
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from airflow.sdk import Context
 
-from airflow_batch.engine.processes import call_in_parent
-from airflow_batch.engine.recovery.claims import note_airflow_task
 from airflow_batch.engine.run import Run
 from airflow_batch.engine.runners.local import LocalRunner, redriven
-from airflow_batch.engine.stages.base import RangeResult
 from airflow_batch.engine.state.manifest import StoredRun
 from airflow_batch.engine.state.outcomes import Attempt
 from airflow_batch.engine.state.plans import latest_plan
 from airflow_batch.errors import BatchError
 from airflow_batch.operators.assets import announce_run
 from airflow_batch.operators.base import BatchOperator, Definition, airflow_facts, is_newly_cleared, is_of_deleted_run
+from airflow_batch.operators.metrics import RecordMetrics
 from airflow_batch.operators.params import run_input
-from airflow_batch.operators.ranges import count_records
 from airflow_batch.operators.run import own_run, start_afresh
 from airflow_batch.operators.stage import default_ranges
 from airflow_batch.operators.xcoms import publish_result
@@ -41,11 +39,8 @@ class PipelineOperator(BatchOperator):
 
     def work(self, context: Context) -> Any:
         run = self._open_run(context)
-
-        def count(stage: Stage, result: RangeResult) -> None:
-            call_in_parent(count_records, run.manifest.pipeline, stage.id, result.fresh)
-
-        result = LocalRunner(run, min(cores(), default_ranges()), on_range=count, can_fork=True).finish()
+        observed = replace(run, observer=RecordMetrics(run.manifest.pipeline))
+        result = LocalRunner(observed, min(cores(), default_ranges()), can_fork=True).finish()
         announce_run(self, run, context)
         xcom = publish_result(self, context, run, result)
         if not any(
@@ -72,7 +67,6 @@ class PipelineOperator(BatchOperator):
             else:
                 stored = start_afresh(store, pipeline, context, is_restart=stored is not None)
                 store.save(_given_names_key(stored), list(run_input(pipeline, context)))
-        note_airflow_task(stored)
         return Run.resume(stored, pipeline)
 
     def _takes_new_input(self, stored: StoredRun, context: Context) -> bool:

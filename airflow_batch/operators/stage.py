@@ -1,14 +1,14 @@
 """The task of a stage that is neither a loop nor a reader."""
 
 import time
-from functools import partial
+from dataclasses import replace
 from typing import Any, Self
 
 from airflow.sdk import Context, TaskInstanceState, TriggerRule
 from airflow.sdk.exceptions import AirflowSkipException
 
 from airflow_batch.engine import steps
-from airflow_batch.engine.recovery.planner import undone_work
+from airflow_batch.engine.planner import undone_work
 from airflow_batch.engine.run import Run
 from airflow_batch.engine.runners.catch_up import catch_up, note_own_task, unchecked
 from airflow_batch.engine.runners.local import LocalRunner
@@ -17,6 +17,7 @@ from airflow_batch.engine.state.outcomes import Outcome
 from airflow_batch.errors import BatchError
 from airflow_batch.operators.assets import announce_other_stages, announce_own_stage, note_unannounced
 from airflow_batch.operators.base import ENDED_STATES, BatchOperator, Definition, ask_again_in, task_states
+from airflow_batch.operators.metrics import RecordMetrics
 from airflow_batch.operators.xcoms import publish
 from airflow_batch.pipeline import Stage
 from airflow_batch.settings import cores, settings
@@ -29,11 +30,21 @@ def split_task_id(task_id: str) -> str:
     return f"{task_id}.split"
 
 
+class _OutletNotes(RecordMetrics):
+    """Notes each stage that a task runs in the place of the stage's own, whose assets it must then update."""
+
+    def __init__(self, task: BatchOperator, run: Run) -> None:
+        super().__init__(run.manifest.pipeline)
+        self._task, self._run = task, run
+
+    def stage_starting(self, stage: Stage) -> None:
+        note_unannounced(self._task, self._run, stage)
+
+
 def bring_up_to_date(task: BatchOperator, run: Run, stages: list[Stage]) -> None:
     if stages := unchecked(run, stages):
-        note = partial(note_unannounced, task, run)
-        runner = LocalRunner(run, min(cores(), default_ranges()), can_fork=True, before_stage=note)
-        catch_up(run, stages, runner.run_stage)
+        observed = replace(run, observer=_OutletNotes(task, run))
+        catch_up(run, stages, LocalRunner(observed, min(cores(), default_ranges()), can_fork=True).run_stage)
 
 
 def default_ranges() -> int:

@@ -1,18 +1,19 @@
 """The checks that must import the code which a stage names. Parsing a DAG imports none, so they are made apart."""
 
+from collections.abc import Callable
 from contextlib import suppress
 
 from airflow_batch.pipeline.documents import Document
-from airflow_batch.pipeline.model import Pipeline
+from airflow_batch.pipeline.model import Pipeline, Stage
 from airflow_batch.pipeline.problems import CannotContinueError, InvalidPipelineError, Problems
 
 
-def check_imports(pipeline: Pipeline) -> None:
+def check_imports(pipeline: Pipeline, is_called: Callable[[Stage], bool] = lambda stage: True) -> None:
     """Raises `InvalidPipelineError` if a stage names code that is missing, or that does not take its arguments."""
     found = [
         (stage.id, key, message)
         for outer in pipeline.stages.values()
-        for stage in outer.family()
+        for stage in filter(is_called, outer.family())
         for key, message in stage.component.import_problems(stage.spec.config, stage.folder or pipeline.folder)
     ]
     if not found:

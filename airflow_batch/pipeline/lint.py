@@ -1,26 +1,11 @@
 """Finds where a path of the stage's roots is written so that it would silently mean something else."""
 
-import re
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
 
 from airflow_batch.components.base import DefaultsToCurrent
 from airflow_batch.expressions.references import Path
 from airflow_batch.expressions.tree import ROOT, Tree
-
-if TYPE_CHECKING:
-    from airflow_batch.pipeline.nodes import StageNode
-
-_UNBRACED = re.compile(r"\s*(?:\$?\{\s*|\$\.)?(?P<path>(?P<names>\w+(?:\.[\w-]+){1,9})(?:\[\S{0,200})?)\s*\}?\s*")
-
-
-def unbraced(written: Any) -> Iterator[tuple[str, Path]]:
-    """The texts that are nothing but a path, bare or in another tool's brackets, and the names on each."""
-    if isinstance(written, dict):
-        for member in written.values():
-            yield from unbraced(member)
-    elif isinstance(written, str) and (match := _UNBRACED.fullmatch(written)):
-        yield match["path"].rstrip("}"), tuple(match["names"].split("."))
+from airflow_batch.pipeline.nodes import StageNode
 
 
 def data_paths(tree: Tree) -> Iterator[Path]:
@@ -38,7 +23,7 @@ def data_paths(tree: Tree) -> Iterator[Path]:
 
 
 def sought_in_data(
-    tree: Tree, stage: "StageNode | None", is_root: Callable[[Path], bool], *, is_condition: bool
+    tree: Tree, stage: StageNode | None, is_root: Callable[[Path], bool], *, is_condition: bool
 ) -> Iterator[tuple[str, str]]:
     """A root that is looked for in the data would be null, which nothing later can tell from a real null."""
     given = set(_keys_of_data(stage)) if stage else set()
@@ -50,7 +35,7 @@ def sought_in_data(
             return
 
 
-def _keys_of_data(stage: "StageNode") -> Iterator[str]:
+def _keys_of_data(stage: StageNode) -> Iterator[str]:
     """The keys of the stage's data, where that is written as an object."""
     for name, field in stage.model.model_fields.items() if stage.model else ():
         data = stage.spec.config.get(field.alias or name)

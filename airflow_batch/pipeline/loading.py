@@ -19,6 +19,7 @@ from airflow_batch.pipeline.linking import link
 from airflow_batch.pipeline.model import Pipeline
 from airflow_batch.pipeline.problems import CannotContinueError, InvalidPipelineError, Problems
 from airflow_batch.pipeline.spec import PipelineSpec
+from airflow_batch.pipeline.state_rules import check_state_rules
 from airflow_batch.schemas import Location
 
 MAX_INCLUDE_NESTING = 8
@@ -39,9 +40,9 @@ def parse_pipeline(text: str, path: str | Path) -> Pipeline:
     return _Loader(Path(path)).load(Document(text, Path(path).name))
 
 
-def rebuild_pipeline(sources: Mapping[str, str] | str, path: Path) -> Pipeline:
-    """The pipeline whose `sources()` these are, without a look at the disk. A store of format 1 has one JSON text."""
-    (file_name, text), *included = ({".json": sources} if isinstance(sources, str) else sources).items()
+def rebuild_pipeline(sources: Mapping[str, str], path: Path) -> Pipeline:
+    """The pipeline whose `sources()` these are, without a look at the disk."""
+    (file_name, text), *included = sources.items()
     return _Loader(path, dict(included)).load(Document(text, file_name))
 
 
@@ -85,6 +86,8 @@ class _Loader:
             check_secret_defaults(pipeline.spec, problems)
         if self._texts and not problems.found:
             pipeline = replace(expand_includes(pipeline, problems), included_texts=self._texts)
+        if self._pinned is None and not problems.found:
+            check_state_rules(pipeline, problems)
         if problems.found:
             raise CannotContinueError
         return pipeline

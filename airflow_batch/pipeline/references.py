@@ -11,10 +11,11 @@ from airflow_batch.components.builtin.foreach import ForEach
 from airflow_batch.errors import did_you_mean
 from airflow_batch.expressions import ExpressionError, Tree, has_template, literal, parse_template, references
 from airflow_batch.expressions.parsing import Join
-from airflow_batch.pipeline.lint import sought_in_data, unbraced
+from airflow_batch.pipeline.lint import sought_in_data
 from airflow_batch.pipeline.nodes import StageNode
 from airflow_batch.pipeline.problems import Finding
 from airflow_batch.pipeline.structure import Structure
+from airflow_batch.pipeline.unbraced import unbraced
 from airflow_batch.schemas import Location
 from airflow_batch.stats import STATS
 

@@ -12,9 +12,9 @@ from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
 from airflow_batch.errors import did_you_mean
-from airflow_batch.pipeline.lint import unbraced
 from airflow_batch.pipeline.problems import MAX_PROBLEMS, Problems
 from airflow_batch.pipeline.spec import StageSpec
+from airflow_batch.pipeline.unbraced import unbraced
 from airflow_batch.schemas import Location
 from airflow_batch.values import preview
 

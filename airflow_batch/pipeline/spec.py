@@ -8,8 +8,8 @@ from airflow_batch.components.base import Duration
 from airflow_batch.retries import MAX_DELAY, RetryPolicy
 
 
-def _since_format_2() -> Any:
-    """The default of a stage's key that format 1 did not know. Left out of dumps, it changes no stored fingerprint."""
+def _left_out_if_absent() -> Any:
+    """The default for any new key of a stage. It is not dumped, so it changes no fingerprint that has been stored."""
     return Field(default=None, exclude_if=lambda value: value is None)
 
 
@@ -24,7 +24,7 @@ class Retry(Spec):
     """The pause before the second attempt."""
     backoff: float = Field(default=2, ge=1)
     """Each further pause is this many times the one before."""
-    max_delay: Duration | None = _since_format_2()
+    max_delay: Duration | None = _left_out_if_absent()
     """The longest pause. Default: five minutes, or `delay` if that is longer."""
     on: list[str] | None = None
     """The error classes, or their bases, to retry. Default: all but those that would recur, such as a 404."""
@@ -93,13 +93,13 @@ class StageSpec(Spec):
     """The most calls of a loop stage over all the run's tasks, such as "10/s"; or a rate that stages share by name."""
     bulk: Bulk | None = None
     """Runs a loop stage once per group of records."""
-    into: str | None = _since_format_2()
+    into: str | None = _left_out_if_absent()
     """In a loop: `record.value` stays, and gains the stage's output under this key."""
-    effects: bool | None = _since_format_2()
+    effects: bool | None = _left_out_if_absent()
     """Whether its calls change anything outside the run. By default that is derived from its config."""
-    expect: str | ExpectedSchema | list[str | ExpectedSchema] | None = _since_format_2()
+    expect: str | ExpectedSchema | list[str | ExpectedSchema] | None = _left_out_if_absent()
     """Checks of the stage's `output` and `stats`: conditions or schemas. Unless they all hold, the stage fails."""
-    budget: Annotated[int, Field(ge=0)] | Budget | None = _since_format_2()
+    budget: Annotated[int, Field(ge=0)] | Budget | None = _left_out_if_absent()
     """In a loop: the most calls in one run, or the most that they may cost."""
 
     @property

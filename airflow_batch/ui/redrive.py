@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from airflow_batch.engine.recovery.planner import RedrivePlan, plan_redrive
+from airflow_batch.engine.planner import RedrivePlan, plan_redrive
 from airflow_batch.engine.state.manifest import StoredRun
 from airflow_batch.ui.rest import DagRun
 from airflow_batch.ui.stages import StageView, task_ids

@@ -179,6 +179,7 @@ def test_run_takes_a_logical_date_and_keeps_it(tmp_path):
     assert "another logical date" in command(*arguments, "2026-02-01", status=2)[1]
 
 
+BASH = "airflow.providers.standard.operators.bash:BashOperator"
 HANDLER = """from pathlib import Path
 def touch(record):
     Path(__file__).with_name("touched").write_text("x")
@@ -227,6 +228,8 @@ def every_component(url):
         stage("split", "write_file", {"path": "by/{{ item.id }}.csv", "data": ALL}),
         stage("table", "write_table", {"conn_id": "pg", "table": "rows", "mode": "replace", "data": ALL}),
         stage("local", "write_table", {"sqlite": "shop.db", "table": "more", "data": ALL}),
+        stage("bash", "operator", {"class": BASH, "args": {"bash_command": "touch touched", "cwd": "."}}),
+        stage("ask", "approval", {"subject": "May it go on?"}),
         *remembering(ALL),
         transform("last", "`1`"),
     ]

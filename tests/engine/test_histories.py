@@ -1,31 +1,18 @@
 """Random histories of runs, kills, outages, edits, clears, redrives and restarts, held to a plain model.
 
 The promises: a green run's result is that of a clean run; no committed success is called again short of a restart;
-the watermark never passes undone work; and a memory leaves its destination equal to the latest snapshot.
+and the watermark never passes undone work. test_destinations.py holds state to what it does to a destination.
 """
 
-import json
-import random
 import shutil
-import threading
-from collections import Counter
-from contextlib import suppress
 from itertools import count
 
 import pytest
 
-from airflow_batch.engine import steps
-from airflow_batch.engine.recovery.retention import remove
-from airflow_batch.engine.run import Run
-from airflow_batch.engine.runners.catch_up import catch_up
-from airflow_batch.engine.runners.local import LocalRunner, open_run, redriven
-from airflow_batch.engine.start import begin_redrive
 from airflow_batch.engine.state.manifest import StoredRun
 from airflow_batch.engine.state.watermarks import read_watermark
-from airflow_batch.errors import BatchError
-from airflow_batch.store import open_store
-from tests.engine.rig import Killed, Tasks, WatchedStore
-from tests.support.running import lay_out, loop, plain, python, stage, transform
+from tests.engine.rig import World
+from tests.support.running import loop, python, stage
 
 QUICK, ALL = 3, 25
 HARD = (34, 51, 64, 67, 101, 120, 138, 163, 211)
@@ -38,97 +25,6 @@ REPEATS = {"retry": {"attempts": 2, "delay": 0, "on": ["ConnectionError"]}}
 def _short_pauses(monkeypatch):
     for name, seconds in [("FIRST_PROBE", 0.001), ("LONGEST_PROBE", 0.002), ("_POLL", 0.001)]:
         monkeypatch.setattr(f"airflow_batch.engine.calls.outages.{name}_SECONDS", seconds)
-
-
-class World:
-    """The service, the files and the work store. Each record is its own batch, so a kill loses one call at most."""
-
-    def __init__(self, folder, seed):
-        self.folder, self.chance, self.history = folder, random.Random(seed), []
-        self.store = open_store(str(folder / "work"), create=True)
-        self.refused, self.down, self.accepted = set(), 0, []
-        self.in_doubt = Counter()
-        """The calls whose success a kill may have kept from being committed."""
-        self._lock, self._is_dead = threading.Lock(), False
-
-    def call(self, name):
-        with self._lock:
-            if self._is_dead:
-                raise Killed
-            if self.down:
-                self.down -= 1
-                raise ConnectionError("down")
-            if name in self.refused:
-                raise ValueError("refused")
-            self.accepted.append(name)
-
-    def write(self, name, rows):
-        (path := self.folder / name).parent.mkdir(exist_ok=True)
-        path.write_text("".join(f"{json.dumps(row)}\n" for row in rows))
-
-    def act(self, what, pipeline, run_id, *, calm=False, lost=1):
-        """The run's result if it is green, and otherwise None. Unless it is `calm`, anything may go wrong."""
-        mishap = None if calm else self.chance.choice([None, None, "kill", "kill", "outage"])
-        kill_at = self.chance.randint(5, 220) if mishap == "kill" else None
-        self.down, before = self.chance.randint(1, 12) if mishap == "outage" else 0, len(self.accepted)
-        self.history.append((what, run_id, mishap, kill_at, sorted(self.refused)))
-
-        def watch(number, key):
-            if kill_at and number >= kill_at:
-                self._is_dead = True
-                raise Killed
-
-        store, loaded = WatchedStore(self.folder, watch), lay_out(pipeline, self.folder)
-        try:
-            result = getattr(self, f"_{what}")(store, loaded, run_id)
-            kill_at = None
-            return plain(result)
-        except Killed:
-            self.in_doubt.update(self.accepted[before:][-lost:])
-        except BatchError as error:
-            self.history.append(str(error))
-        finally:
-            self._is_dead = False
-        return None
-
-    def _run(self, store, pipeline, run_id):
-        return LocalRunner(open_run(store, pipeline, run_id, None)).finish()
-
-    def _restart(self, store, pipeline, run_id):
-        return LocalRunner(open_run(store, pipeline, run_id, None, restart=True)).finish()
-
-    def _redrive(self, store, pipeline, run_id):
-        if stored := StoredRun.find(store, pipeline.name, run_id):
-            return LocalRunner(redriven(stored, pipeline)).finish()
-        return self._run(store, pipeline, run_id)
-
-    def _clear(self, store, pipeline, run_id):
-        """Some of the loop's tasks and `result`, as Airflow would run them."""
-        stored = StoredRun.find(store, pipeline.name, run_id)
-        if stored is None or not store.names(f"{stored.stage_folder('each')}/plans"):
-            return self._redrive(store, pipeline, run_id)
-        run = Run.resume(begin_redrive(stored, pipeline, stored.manifest.generation + 1), pipeline)
-        each, tasks = run.stage("each"), self.chance.choice(["split range collect", "range collect", "collect", ""])
-        self.history.append(tasks)
-        catch_up(run, run.pipeline.upstream(each), LocalRunner(run).run_stage)
-        with suppress(BatchError):
-            if "split" in tasks:
-                steps.split(run, each, Tasks.capacity)
-            if "range" in tasks and steps.runner_of(run, each).latest_plan():
-                steps.run_range(run, each, 0, Tasks.capacity)
-            if "collect" in tasks and steps.runner_of(run, each).latest_plan():
-                steps.collect(run, each, Tasks.capacity)
-        catch_up(run, list(run.pipeline.stages.values()), LocalRunner(run).run_stage)
-        return steps.finish(run)
-
-    def assert_no_repeats(self):
-        repeats = {name: calls for name, calls in Counter(self.accepted).items() if calls > 1 + self.in_doubt[name]}
-        assert not repeats, self.history
-
-    def clean(self, run_id):
-        self.history.append(("clean", run_id))
-        if stored := StoredRun.find(self.store, "test", run_id):
-            remove(stored)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -252,84 +148,3 @@ def test_runs_that_share_a_watermark(seed, tmp_path):
     assert world.act("run", pipeline, "last", calm=True) == rows[start:], world.history
     assert (read_watermark(world.store, "test", 0).value, set(world.accepted)) == (rows[-1], set(rows))
     world.assert_no_repeats()
-
-
-@pytest.mark.parametrize("seed", SEEDS)
-def test_runs_that_share_a_memory(seed, tmp_path):
-    world, versions = World(tmp_path, seed), count(1)
-    chance, snapshot, run_ids, reported = world.chance, {"fixed": 0}, [], set()
-    sent, later_fails = {}, False
-    """For each key, the latest version that was sent, and whether that was its removal."""
-
-    def send(row, change):
-        world.call(name := f"{'remove' if change == 'removed' else 'put'} {row['id']} {row['version']}")
-        latest = sent.get(row["id"], (0,))[0]
-        # A removal has the item as the memory last saw it, which is not one whose commit a kill has prevented.
-        is_unknown = change == "removed" and world.in_doubt[f"put {row['id']} {latest}"]
-        assert row["version"] >= latest or is_unknown, world.history
-        sent[row["id"]] = (row["version"], change == "removed")
-        return name
-
-    def report(names):
-        if later_fails:
-            raise ValueError("the later stage fails")
-        reported.update(names)
-
-    call = python("call", send, {"args": {"row": "{{record.value}}", "change": "{{record.change}}"}}, **REPEATS)
-    config = {"key": "id", "remember": {"removals": True, "max_removed_percent": 100}, "block_size": 1}
-    config |= chance.choice([{}, {"parallel": True, "ordered_by": "version % 2"}])
-    each = loop(
-        call,
-        transform("same", "@"),
-        items="{{stages.read.output}}",
-        max_failed_records=chance.choice([0, -1]),
-        **config,
-    )
-    pipeline = {
-        "stages": [
-            stage("read", "read_file", {"path": ""}),
-            *each,
-            python("report", report, {"data": "{{stages.each.output}}"}),
-        ],
-        "result": True,
-    }
-
-    def act(what, run_id, **options):
-        pipeline["stages"][0]["config"]["path"] = f"{run_id}.jsonl"
-        return world.act(what, pipeline, run_id, **options)
-
-    def next_day(run_id):
-        world.write(f"{run_id}.jsonl", [{"id": name, "version": version} for name, version in snapshot.items()])
-        run_ids.append(run_id)
-        # A run that is killed before it has started would start anew, as the latest, with its old snapshot.
-        pipeline["stages"][0]["config"]["path"] = f"{run_id}.jsonl"
-        open_run(world.store, lay_out(pipeline, tmp_path), run_id, None)
-
-    for day in range(8):
-        what = chance.choice(["new", "new", "new", "run", "redrive", "clear", "clean"]) if run_ids else "new"
-        if what == "clean":
-            world.clean(run_ids.pop(chance.randrange(len(run_ids))))
-            continue
-        if what == "new":
-            for name in chance.sample("abcde", 3):
-                snapshot[name] = next(versions)
-                if chance.random() < 0.3:
-                    del snapshot[name]
-            next_day(f"day-{day}")
-        world.refused = {f"put {name} {version}" for name, version in snapshot.items() if chance.random() < 0.2}
-        later_fails = chance.random() < 0.25
-        act("run" if what == "new" else what, run_ids[-1] if what == "new" else chance.choice(run_ids))
-        world.assert_no_repeats()
-
-    world.refused, later_fails = set(), False
-    next_day("last")
-    assert act("run", "last", calm=True), world.history
-    world.assert_no_repeats()
-    # A call that a kill kept from being committed is one that the memory cannot know of.
-    doubtful = {name.split()[1] for name in world.in_doubt}
-    held = {name: version for name, (version, is_removed) in sent.items() if not is_removed and name not in doubtful}
-    assert held == {name: version for name, version in snapshot.items() if name not in doubtful}, world.history
-    assert {f"put {name} {version}" for name, version in snapshot.items()} <= reported, world.history
-    calls = len(world.accepted)
-    next_day("once more")
-    assert (act("run", "once more", calm=True), len(world.accepted)) == (True, calls)

@@ -61,7 +61,7 @@ def test_items_in_another_shape_are_refused_until_a_key_tells_them(tmp_path):
 def test_a_mended_row_needs_no_key_and_a_deleted_one_is_counted(tmp_path, caplog):
     run(pipeline := from_csv(service := Orders()), tmp_path, files={"a.csv": CSV["a.csv"] + "4,-2\n"})
     assert redrive(pipeline, tmp_path, files={"a.csv": CSV["a.csv"].replace("-1", "20")}) == ["10", "20", "30"]
-    assert (len(service.calls), plan_of(tmp_path).dropped) == (5, 1)
+    assert (len(service.calls), "drops 1 record" in plan_of(tmp_path).notes[-1]) == (5, True)
     assert "drops 1 record" in caplog.text
 
 
@@ -120,7 +120,7 @@ class TestSelect:
         execute("delete from t where id = 3")
         assert redrive(pipeline, tmp_path) == redrive(pipeline, tmp_path) == [10, 11, 40]
         assert [row["id"] for row in service.calls] == [1, 2, 3, 4, 2, 3]
-        assert plan_of(tmp_path).dropped == 1
+        assert "drops 1 record" in plan_of(tmp_path).notes[-1]
         assert "at 4" in stored_run(tmp_path).end().watermark
 
     def test_a_clear_of_one_task_reads_them_afresh_too(self, execute, tmp_path):

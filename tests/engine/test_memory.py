@@ -6,8 +6,8 @@ from itertools import count
 
 import pytest
 
+from airflow_batch.engine.recovery.memories import forget
 from airflow_batch.engine.recovery.retention import remove
-from airflow_batch.engine.recovery.sharing import forget
 from airflow_batch.errors import BatchError
 from airflow_batch.store import open_store
 from tests.engine.rig import Service
@@ -125,7 +125,7 @@ def test_a_snapshot_that_is_cut_off_removes_nothing(size, kept, is_refused, tmp_
     days.run(**dict(values))
     if is_refused:
         with pytest.raises(BatchError, match="max_removed_percent"):
-            days.run(**dict(values[:kept]), new=1)
+            days.run(**dict(values[:kept]))
         assert days.sent == []
         days.remember["max_removed_percent"] = 100
     assert len(days.run(**dict(values[:kept]))) == size - kept
@@ -162,8 +162,8 @@ def test_a_redrive_never_sends_an_older_version(tmp_path):
     days.refuses = {"b"}
     days.run(a=2, b=1, c=2, gone=1, z=0)
     days.refuses = set()
-    assert (days.redrive("old"), days.sent) == (["b1", "c1"], ["added b=1"])
-    assert days.run(a=2, b=1, c=2, gone=1, z=0) == []
+    assert (days.redrive("old"), days.sent) == (["c1"], [])
+    assert days.run(a=2, b=1, c=2, gone=1, z=0) == ["b1"]
 
 
 def test_a_redrive_of_a_green_run_keeps_its_output(tmp_path):
@@ -176,7 +176,7 @@ def test_a_redrive_of_a_green_run_keeps_its_output(tmp_path):
     assert days.run(a=1, b=1, z=0) == []
 
 
-def test_a_restart_forgets_what_that_run_remembered(tmp_path):
+def test_a_restart_does_again_what_that_run_had_done(tmp_path):
     days = Days(tmp_path, {"removals": True})
     days.run(a=1, b=1, c=1)
     items = {"items": [{"id": "a", "value": 1}, {"id": "b", "value": 2}, {"id": "d", "value": 1}]}
@@ -189,7 +189,7 @@ def test_a_restart_forgets_what_that_run_remembered(tmp_path):
 def test_another_destination_needs_a_scope_which_gives_the_memory_to_its_owner(tmp_path):
     days = Days(tmp_path)
     days.run({"to": "eu"}, a=1)
-    with pytest.raises(BatchError, match=r"input 'to'.*remember\.scope"):
+    with pytest.raises(BatchError, match=r"input\.to.*remember\.scope"):
         days.run({"to": "us"}, a=1)
     days.remember = {"scope": "{{input.to}}"}
     assert [days.run({"to": to}, a=1) for to in ("us", "eu", "us", "eu")] == [["a1"], [], [], []]
@@ -236,13 +236,6 @@ def test_a_renamed_loop_is_refused_until_the_old_memory_is_dropped(tmp_path):
         day("new", "second")
     forget(open_store(str(tmp_path / "work")), "test", "old", None)
     assert day("new", "third") == [1, 2]
-
-
-def test_remembered_results_from_before_an_edit_are_pointed_out_once(tmp_path, caplog):
-    for number, data in enumerate(["{{record.value}}", "{{[record.value]}}", "{{[record.value]}}"]):
-        stages = loop(python("call", Service(), {"data": data}), key="@", remember={"results": True})
-        assert run({"stages": stages}, tmp_path, {"items": [1]}, run_id=f"run-{number}") == [1]
-    assert caplog.text.count("have been edited") == 1
 
 
 @pytest.mark.parametrize("config", [{}, {"block_size": 3}, {"parallel": True, "ordered_by": "value"}], ids=str)

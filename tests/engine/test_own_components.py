@@ -23,7 +23,7 @@ class SquaresRunner(RangedRunner):
     plan_type = Plan
 
     def make_plan(self, previous, capacity):
-        if previous and self.is_current(previous):
+        if previous and self.decision(previous).stands:
             return previous
         count = self.stage.written("count")
         ranges = [Range(start, min(start + 4, count), f"from {start}") for start in range(0, count, 4)]

@@ -355,7 +355,8 @@ class TestSources:
                     raise mishap
                 yield chunk
 
-        monkeypatch.setattr(ReadFile, "read", flaky)
+        for name in ("read", "read_batches"):
+            monkeypatch.setattr(ReadFile, name, flaky)
         pipeline = {"stages": [stage("read", "read_file", {"path": "a.jsonl"}, retry={"delay": 0})]}
         assert run(pipeline, tmp_path, files={"a.jsonl": "".join(f"{n}\n" for n in range(200))}) == list(range(200))
         assert mishaps == []

@@ -1,5 +1,6 @@
 import pytest
 
+from airflow_batch.engine.recovery.owners import scope_digest
 from airflow_batch.engine.recovery.retention import remove
 from airflow_batch.engine.state.manifest import Schedule
 from airflow_batch.engine.state.watermarks import read_watermark, write_watermark
@@ -19,7 +20,7 @@ def sync(service, watermark=None, **config):
 
 
 def watermark(folder):
-    return read_watermark(open_store(str(folder / "work")), "test", 0, "all").value
+    return read_watermark(open_store(str(folder / "work")), "test", 0, scope_digest("all")).value
 
 
 def test_each_run_takes_what_is_new(tmp_path):
@@ -45,10 +46,10 @@ def test_it_may_advance_on_failures_but_not_after_a_failed_run(tmp_path):
 
 
 def test_an_old_run_keeps_its_own_and_cannot_rewind_it(tmp_path):
-    run(pipeline := sync(service := Service(2)), tmp_path, {"items": [1, 2]}, run_id="old")
+    run(pipeline := sync(service := Service(2), key="@"), tmp_path, {"items": [1, 2]}, run_id="old")
     service.mend()
     run(pipeline, tmp_path, {"items": [1, 2, 3]}, run_id="new")
-    assert redrive(pipeline, tmp_path, run_id="old") == [1, 2]
+    assert redrive(pipeline, tmp_path, run_id="old") == [1]
     assert watermark(tmp_path) == 3
 
 
@@ -56,7 +57,7 @@ def test_an_old_run_keeps_its_own_and_cannot_rewind_it(tmp_path):
 def test_neither_a_backfill_nor_a_run_during_which_it_was_set_moves_it(is_backfill, tmp_path):
     tasks = Tasks(sync(Service()), tmp_path, {"items": [1]}, schedule=Schedule(is_backfill=is_backfill))
     if not is_backfill:
-        write_watermark(tasks.run().store, "test", 0, "all")
+        write_watermark(tasks.run().store, "test", 0, scope_digest("all"))
     tasks.single("new")
     tasks.whole()
     assert (tasks.finish(), watermark(tmp_path)) == ([1], 0)
@@ -87,7 +88,7 @@ def test_a_next_that_fails_fails_the_run(tmp_path):
 
 
 def test_a_restart_keeps_its_watermark_and_never_moves_it_back(tmp_path):
-    pipeline = sync(Service())
+    pipeline = sync(Service(), key="@")
     run(pipeline, tmp_path, {"items": [1, 2, 3]})
     assert (run(pipeline, tmp_path, {"items": [1, 2]}), watermark(tmp_path)) == ([1, 2], 3)
     assert (run(pipeline, tmp_path, {"items": [1, 2, 4]}), watermark(tmp_path)) == ([1, 2, 4], 4)
@@ -113,10 +114,12 @@ def test_runs_that_a_failure_holds_back_take_over_the_successes(is_cleaned, tmp_
     assert run(pipeline, tmp_path, {"items": items}, run_id="last") == [10 * n for n in items]
     assert ([item for item, _ in sent], len(set(sent))) == ([1, 2, 3, 3, 2, 4, 2, 5, 2], 6)
     if not is_cleaned:
-        assert (redrive(pipeline, tmp_path, run_id="day-0"), len(sent)) == ([10, 20, 30, 30], 9)
+        with pytest.raises(BatchError, match=r"run 'last' is newer.*`key`"):
+            redrive(pipeline, tmp_path, run_id="day-0")
+        assert (stored_run(tmp_path, "day-0").end().succeeded, len(sent)) == (True, 9)
         for run_id in ("day-0", "day-1", "day-2", "last"):
             remove(stored_run(tmp_path, run_id))
-    assert (watermark(tmp_path), list((tmp_path / "work/takeovers").rglob("*.*"))) == (5, [])
+    assert (watermark(tmp_path), list((tmp_path / "work/takeovers").rglob("*.parquet"))) == (5, [])
 
 
 def test_a_row_that_was_updated_meanwhile_is_not_taken_over(tmp_path):
@@ -144,7 +147,7 @@ def test_another_input_needs_a_scope_which_gives_the_watermark_to_its_owner(tmp_
 
     run(regional(), tmp_path, {"region": "eu", "unused": 1}, run_id="1")
     assert run(regional(), tmp_path, {"region": "eu", "unused": 2}, run_id="2") == ["eu", 1]
-    with pytest.raises(BatchError, match=r"input 'region'.*watermark\.scope"):
+    with pytest.raises(BatchError, match=r"input\.region.*watermark\.scope"):
         run(regional(), tmp_path, {"region": "us"}, run_id="3")
     scoped = regional(scope="{{input.region}}")
     results = [run(scoped, tmp_path, {"region": region}, run_id=f"s{n}") for n, region in enumerate(["us", "eu"] * 2)]
@@ -178,11 +181,15 @@ def test_an_old_run_may_not_load_its_rows_over_those_of_a_later_one(tmp_path):
     with pytest.raises(BatchError, match="refused"):
         run(pipeline, tmp_path, {"items": [1]})
     run(pipeline, tmp_path, {"items": [1, 2]}, run_id="later")
-    with pytest.raises(BatchError, match="Run 'later' has moved the watermark since 'new' read these rows"):
+    with pytest.raises(BatchError, match="run 'later' is newer"):
         redrive(pipeline, tmp_path)
     assert loads == ["refused", [1, 2]]
-    run(pipeline, tmp_path, {"items": [1]})
-    assert (loads[2:], watermark(tmp_path)) == ([[1]], 2)
+    with pytest.raises(BatchError, match="run 'later' is newer"):
+        run(pipeline, tmp_path, {"items": [1]})
+    pipeline["stages"][0] = python("new", lambda last: [n for n in [1, 2] if n > last], {"data": "{{run.watermark}}"})
+    pipeline["stages"][0]["effects"] = False
+    run(pipeline, tmp_path)  # This restart reads its rows anew, as from a database.
+    assert (loads[2:], watermark(tmp_path)) == ([[1, 2]], 2)
 
 
 @pytest.mark.parametrize(("items", "warns"), [([1], True), ([], False)])
@@ -191,29 +198,24 @@ def test_a_next_that_is_null_despite_rows_is_pointed_out(items, warns, tmp_path,
     assert ("misspelt" in caplog.text) == warns
 
 
-@pytest.mark.parametrize("redrives_both", [False, True])
-def test_what_a_later_run_did_holds_when_an_older_one_moves_it_partway(redrives_both, tmp_path):
-    pipeline = sync(service := Service(2))
+def test_an_old_run_does_not_move_it_past_what_it_has_left_to_a_newer_one(tmp_path):
+    pipeline = sync(service := Service(2), key="@")
     run(pipeline, tmp_path, {"items": [1, 2]}, run_id="monday")
     run(pipeline, tmp_path, {"items": [1, 2, 3, 4]}, run_id="tuesday")
     service.mend()
-    redrive(pipeline, tmp_path, run_id="monday")
-    assert watermark(tmp_path) == 2
-    if redrives_both:
-        redrive(pipeline, tmp_path, run_id="tuesday")
-        assert watermark(tmp_path) == 4
+    assert (redrive(pipeline, tmp_path, run_id="monday"), watermark(tmp_path)) == ([1], 0)
+    assert (redrive(pipeline, tmp_path, run_id="tuesday"), watermark(tmp_path)) == ([1, 2, 3, 4], 4)
     result = run(pipeline, tmp_path, {"items": [1, 2, 3, 4, 5]}, run_id="wednesday")
-    assert (result, service.calls) == ([5] if redrives_both else [3, 4, 5], [2, 5])
+    assert (result, service.calls) == ([5], [2, 5])
 
 
 def test_a_loop_that_had_not_begun_is_refused_the_records_that_a_later_run_has_done(tmp_path):
     pipeline = sync(service := Service())
     Tasks(pipeline, tmp_path, {"items": [1, 2]}).single("new")
     run(pipeline, tmp_path, {"items": [1, 2, 3]}, run_id="later")
-    with pytest.raises(BatchError, match="Run 'later' has moved the watermark since this run started"):
+    with pytest.raises(BatchError, match="run 'later' is newer"):
         redrive(pipeline, tmp_path)
     assert service.calls == [1, 2, 3]
-    assert run(pipeline, tmp_path, {"items": [1, 2]}) == [1, 2]
 
 
 def statuses(service):
@@ -229,13 +231,10 @@ def rows(**times):
     return {"items": [{"status": status, "at": at} for status, at in times.items()]}
 
 
-@pytest.mark.parametrize("redrives_monday", [False, True])
-def test_a_row_that_changes_back_is_sent_again(redrives_monday, tmp_path):
+def test_a_row_that_changes_back_is_sent_again(tmp_path):
     pipeline = statuses(service := Service("bad"))
     run(pipeline, tmp_path, rows(bad=1, same=2, active=3), run_id="monday")
     run(pipeline, tmp_path, rows(bad=1, same=2, paused=4), run_id="tuesday")
-    if redrives_monday:
-        redrive(pipeline, tmp_path, run_id="monday")
     run(pipeline, tmp_path, rows(bad=1, same=2, active=5), run_id="wednesday")
     assert [each for each in service.calls if each != "bad"] == ["same", "active", "paused", "active"]
 
@@ -262,12 +261,12 @@ def test_a_success_that_the_watermark_has_passed_is_not_taken_over(tmp_path):
 
 
 def test_a_row_that_was_mended_for_an_older_run_is_taken_over(tmp_path):
-    pipeline = sync(service := Service(2, 4), max_failed_records=2)
+    pipeline = sync(service := Service(2, 4), max_failed_records=2, key="@")
     pipeline["stages"][0]["config"]["items"] = "{{stages.read.output}}"
     pipeline["stages"].insert(0, stage("read", "read_file", {"path": "rows.json"}))
     run(pipeline, tmp_path, files={"rows.json": "[1, 2, 4]"}, run_id="monday")
-    run(pipeline, tmp_path, files={"rows.json": "[1, 2, 4, 5]"}, run_id="tuesday")
+    run(pipeline, tmp_path, run_id="tuesday")
     (tmp_path / "rows.json").write_text("[1, 3, 4]")
     redrive(pipeline, tmp_path, run_id="monday")
     run(pipeline, tmp_path, files={"rows.json": "[1, 3, 4, 5, 6]"}, run_id="wednesday")
-    assert [each for each in service.calls if each not in service.refuses] == [1, 5, 3, 6]
+    assert [each for each in service.calls if each not in service.refuses] == [1, 3, 5, 6]

@@ -81,8 +81,8 @@ def test_dropped_failures_are_counted(tab):
     stages += loop(python("send", scenes.send), items="{{stages.rows.output}}", key="id", max_failed_records=-1)
     tab.run(stages, files={"rows.jsonl": '{"id": 1}\n{"id": 2, "bad": true}\n'})
     tab.run_again({"rows.jsonl": '{"id": 1}\n'})
-    (note,) = tab.stages()["each"]["notes"]
-    assert "dropped 1 record that" in note
+    reason, note = tab.stages()["each"]["notes"]
+    assert ("its records have changed" in reason, "drops 1 record that" in note) == (True, True)
 
 
 def test_a_load_shows_its_refused_rows_and_its_progress(tab, tmp_path, monkeypatch):

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
-from airflow_batch.cli.testing.rewriting import all_stages
+from airflow_batch.cli.testing.stages import all_stages
 from airflow_batch.cli.times import schedule_at
 from airflow_batch.errors import did_you_mean
 from airflow_batch.expressions import ExpressionError, Tree, parse_condition, parse_template, references
@@ -21,7 +21,7 @@ from airflow_batch.pipeline.shapes import check_shape
 from airflow_batch.pipeline.spec import Spec
 from airflow_batch.schemas import Location
 
-_STAGE_ROOTS = ("input", "run", "var", "stages", "context", "record", "records")
+_STAGE_ROOTS = ("input", "run", "var", "stages", "context", "record", "records", "attempt")
 _RUN_ROOTS = ("result", "stages", "calls", "input", "watermark")
 
 _ONE_OR_MANY = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
@@ -52,6 +52,7 @@ class Case(Spec):
     vars: dict[str, str] = Field(default_factory=dict)
     watermark: Any = None
     logical_date: str | None = None
+    events: list[dict[str, Any]] = Field(default_factory=list)
     expect: Expectation = Field(default_factory=Expectation)
 
 
@@ -70,7 +71,7 @@ def load_cases(path: Path, pipeline: Pipeline) -> list[Case]:
     problems, document = Problems(str(path)), None
     with suppress(CannotContinueError):
         document = Document(read_text(path, MAX_FILE_MB, problems), path.name)
-        if not isinstance(value := document.parse(problems), dict):
+        if not isinstance(value := document.parse(problems, CaseFile), dict):
             raise problems.fatal((), "A test file must be an object.", 'Write {"tests": [...]}.')
         check_shape(CaseFile, value, (), problems)
         cases = [] if problems.found else CaseFile.model_validate(value).tests
@@ -107,10 +108,11 @@ def _check(case: Case, pipeline: Pipeline, at: Location, problems: Problems) -> 
         problems.add((*at, "watermark"), "The pipeline has no watermark.")
     if case.expect.error is not None and "result" in case.expect.model_fields_set:
         problems.add((*at, "expect"), "A run that fails has no result.", "Expect either `result` or `error`.")
-    try:
-        schedule_at(case.logical_date, pipeline)
-    except InvalidInputError as error:
-        problems.add((*at, "logical_date"), str(error))
+    for key, (date, events) in {"logical_date": (case.logical_date, []), "events": (None, case.events)}.items():
+        try:
+            schedule_at(date, pipeline, events)
+        except InvalidInputError as error:
+            problems.add((*at, key), str(error))
 
 
 def _check_text(

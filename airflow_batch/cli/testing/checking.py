@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +10,15 @@ from airflow_batch.cli.testing.cases import Case
 from airflow_batch.cli.testing.differences import differences
 from airflow_batch.cli.testing.files import ScratchFiles
 from airflow_batch.cli.testing.mocks import Mocks
-from airflow_batch.cli.testing.rewriting import file_fields, observable, rewritten
+from airflow_batch.cli.testing.stages import Rehearsal, file_fields
 from airflow_batch.cli.times import schedule_at
 from airflow_batch.components.builtin.http_request import HttpRequest
 from airflow_batch.components.builtin.python import Python
+from airflow_batch.engine.observer import StandIn
+from airflow_batch.engine.recovery.watermarks import current_watermark
 from airflow_batch.engine.run import Run
 from airflow_batch.engine.runners.local import LocalRunner
-from airflow_batch.engine.state.watermarks import read_watermark
+from airflow_batch.engine.state.watermarks import write_watermark
 from airflow_batch.engine.variables import given_variables
 from airflow_batch.errors import BatchError
 from airflow_batch.expressions import Tree, bind, evaluate, is_true, literal, parse_condition
@@ -41,29 +42,26 @@ class _TestRun:
         self._files = ScratchFiles(folder, self._mocks.refusal)
         self._store = open_store(str(folder / "work"), create=True)
         self._folder = Path(os.path.normpath(pipeline.folder))
-        if pipeline.spec.watermark and "watermark" in case.model_fields_set:
-            watermark = pipeline.spec.watermark.model_copy(update={"initial": case.watermark})
-            pipeline = replace(pipeline, spec=pipeline.spec.model_copy(update={"watermark": watermark}))
-        self._pipeline = rewritten(pipeline, self._under_test)
+        if "watermark" in case.model_fields_set:
+            write_watermark(self._store, pipeline.name, case.watermark)
+        self._pipeline = pipeline
 
-    def _under_test(self, stage: Stage) -> Stage:
+    def _stand_in(self, stage: Stage) -> StandIn:
         traits = stage.component.traits(stage.spec.config)
-        stage = replace(observable(stage), calls_per_second=None)
-        if stage.spec.retry:
-            stage = stage.with_spec(retry=stage.spec.retry.model_copy(update={"delay": 0, "max_delay": 0}))
         if self._mocks.covers(stage):
             return self._mocks.mocked(stage)
         if issubclass(stage.component, Python) or not (traits.waits or traits.effects or file_fields(stage)):
-            return stage
+            return StandIn(is_paced=False)
         if file_fields(stage) and not issubclass(stage.component, HttpRequest) and not stage.spec.config.get("conn_id"):
-            return self._files.redirected(stage, stage.folder or self._folder)
+            return StandIn(fields=self._files.redirected(stage, stage.folder or self._folder), is_paced=False)
         return self._mocks.refusing(stage)
 
     def faults(self) -> Iterator[str]:
         case, expect, run, result, error = self._case, self._expect, None, None, None
         try:
-            schedule = schedule_at(case.logical_date, self._pipeline)
-            run = scratch.start(self._store, self._pipeline, case.input, schedule, "test")
+            schedule = schedule_at(case.logical_date, self._pipeline, case.events)
+            stand_ins = Rehearsal(self._pipeline, self._stand_in)
+            run = scratch.start(self._store, self._pipeline, case.input, schedule, stand_ins, "test")
             result = self._portable(LocalRunner(run).finish(), run)
         except BatchError as failure:
             error = str(failure)
@@ -92,8 +90,7 @@ class _TestRun:
             stage_id: {name: outcome.member(name, run.store) for name in outcome.report}
             for stage_id, outcome in outcomes.items()
         }
-        spec = run.pipeline.spec.watermark
-        watermark = spec and read_watermark(run.store, run.pipeline.name, spec.initial).value
+        watermark = current_watermark(run).value if run.pipeline.spec.watermark else None
         roots = {"stages": stages, "calls": self._mocks.calls, "input": run.input(), "watermark": watermark}
         return {"result": result, **self._portable(roots, run)}
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from airflow_batch.cli.running import File, InputFile, LogicalDate, Settings, WorkDir, given_input
+from airflow_batch.cli.running import Events, File, InputFile, LogicalDate, Settings, WorkDir, given_input, read_events
 from airflow_batch.cli.terminal import logging_to_stderr
 from airflow_batch.cli.times import schedule_at
 from airflow_batch.errors import did_you_mean
@@ -29,6 +29,7 @@ def try_pipeline(
     input_file: InputFile = None,
     settings: Settings = None,
     logical_date: LogicalDate = None,
+    events: Events = None,
     test: Annotated[str | None, typer.Option(metavar="NAME", help="Use the mocks of the test with this name.")] = None,
     mocks: Annotated[
         Path | None, typer.Option(metavar="FILE", help="That test's file. Default: the one beside the pipeline.")
@@ -42,9 +43,10 @@ def try_pipeline(
 
     _set_up_process()
     pipeline = load_pipeline(file)
-    given, schedule = given_input(pipeline, input_file, settings or []) or {}, schedule_at(logical_date, pipeline)
+    given = given_input(pipeline, input_file, settings or []) or {}
+    schedule = schedule_at(logical_date, pipeline, read_events(events))
     chosen = _mocks_of(pipeline, mocks, test) if mocks or test is not None else {}
-    findings = try_out(pipeline, given, schedule, open_store(work_dir), limit, chosen)
+    findings = try_out(pipeline, given, schedule, open_store(work_dir, upgrades=False), limit, chosen)
     TrialView(findings, _console(), full=full).show()
     raise typer.Exit(findings.would_fail)
 

@@ -4,29 +4,15 @@ import glob
 import os
 import shutil
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 
-from airflow_batch.cli.testing.rewriting import file_fields
-from airflow_batch.expressions import Tree, struct
+from airflow_batch.cli.testing.stages import changed_paths, file_fields
+from airflow_batch.expressions import Tree
 from airflow_batch.formats.paths import is_url
 from airflow_batch.pipeline import Stage
 
 _READ_AND_CHANGED = ("sqlite", "from", "to")
 """The fields whose file, if there is one, must be copied before the stage gets to it."""
-
-
-def with_paths(stage: Stage, change: Callable[[str, str], str]) -> Stage:
-    """The stage with `change` made to each path of its config, given its key and its value."""
-
-    def changed(key: str, template: Tree) -> Tree:
-        # The tree calls a function with the pieces of the path, which a component may look at, so they stay.
-        return replace(template, value=lambda *pieces: (path := template.value(*pieces)) and change(key, path))
-
-    trees = {key: changed(key, stage.trees[key]) for key in file_fields(stage) if stage.trees[key].kind == "invoke"}
-    arguments = stage.argument.members
-    arguments |= {key: tree for key, tree in trees.items() if arguments[key].kind == "invoke"}
-    return replace(stage, trees={**stage.trees, **trees}, argument=struct(arguments))
 
 
 class ScratchFiles:
@@ -37,7 +23,8 @@ class ScratchFiles:
         self._claimed: set[Path] = set()
         """The real files for which the mirror answers, also by having none after a move."""
 
-    def redirected(self, stage: Stage, folder: Path) -> Stage:
+    def redirected(self, stage: Stage, folder: Path) -> dict[str, Tree]:
+        """The fields of a stage that name files, with paths that lead into the mirror."""
         globs = file_fields(stage)
 
         def place(key: str, path: str) -> str:
@@ -52,7 +39,7 @@ class ScratchFiles:
             self._claim(real, copies=key in _READ_AND_CHANGED)
             return f"{self.mirrored(real)}{'/' * path.endswith('/')}"
 
-        return with_paths(stage, place)
+        return changed_paths(stage, place)
 
     def mirrored(self, real: Path) -> Path:
         return self._mirror / real.relative_to(real.anchor)

@@ -3,12 +3,12 @@
 import builtins
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from typing import Any
 
 from airflow_batch.cli.testing.cases import Mock
-from airflow_batch.cli.testing.rewriting import given_config, standing_in
+from airflow_batch.cli.testing.stages import given_config
 from airflow_batch.components.base import UNCHANGED, Call, Report
+from airflow_batch.engine.observer import StandIn
 from airflow_batch.errors import BatchError
 from airflow_batch.expressions import Tree, is_true, literal, parse_template, quote, struct
 from airflow_batch.pipeline import Stage
@@ -32,10 +32,10 @@ class Mocks:
     def covers(self, stage: Stage) -> bool:
         return stage.id in self._by_stage or not self._by_stage.keys().isdisjoint(stage.included_by)
 
-    def mocked(self, stage: Stage) -> Stage:
-        """A stage that the mocks cover. That of an included file is skipped if the whole include is mocked."""
+    def mocked(self, stage: Stage) -> StandIn:
+        """For a stage that the mocks cover. That of an included file is skipped if the whole include is mocked."""
         if not self._by_stage.keys().isdisjoint(stage.included_by):
-            return standing_in(replace(stage, when=literal(False)), lambda context: Call(str, literal(None)))
+            return StandIn(lambda context: Call(str, literal(None)), is_skipped=True)
         mocks = self._by_stage[stage.id]
         answers = (struct({"when": quote(m.condition()), "output": quote(parse_template(m.output))}) for m in mocks)
         argument = struct({"config": given_config(stage), "answers": Tree("list", tuple(answers))})
@@ -54,16 +54,15 @@ class Mocks:
                 return reported(stage, outputs[0])
             return [None if output is UNCHANGED else output for output in outputs]
 
-        stage = replace(stage, trees={"mock": argument})
-        return standing_in(stage, lambda context: Call(call, argument, per_record=per_record))
+        return StandIn(lambda context: Call(call, argument, per_record=per_record), reads=[argument], is_paced=False)
 
-    def refusing(self, stage: Stage) -> Stage:
-        """A stage that has no mock, and that must not be called."""
+    def refusing(self, stage: Stage) -> StandIn:
+        """For a stage that has no mock, and that must not be called."""
 
         def call(argument: Any) -> Any:
             raise self.refusal(f"Stage {stage.id!r} reaches another system, and has no mock.")
 
-        return standing_in(stage, lambda context: Call(call, literal(None)))
+        return StandIn(lambda context: Call(call, literal(None)), is_paced=False)
 
     def refusal(self, message: str) -> UnmockedError:
         self.unanswered.append(message)

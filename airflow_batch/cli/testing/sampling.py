@@ -6,39 +6,38 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
-from airflow_batch.cli.testing.rewriting import with_members
 from airflow_batch.columns import Columns
-from airflow_batch.components.base import Call, Component, ListWriter, Operation, StageContext
+from airflow_batch.components.base import Call, ListWriter, Operation, Report, StageContext
 from airflow_batch.components.builtin.read_file import ReadFile
-from airflow_batch.components.source import Piece, Source
+from airflow_batch.components.source import Source
 from airflow_batch.engine.calls.executors import is_async
 from airflow_batch.formats.chunk import Chunk
 from airflow_batch.pipeline import Stage
 from airflow_batch.values import LazyList, decode_lines
 
 
-def sampled(stage: Stage, limit: int, on_cut: Callable[[], None]) -> Stage:
-    component = stage.component
-    if issubclass(component, Source):
-
-        def read(source: Source, piece: Piece, context: StageContext) -> Iterator[Chunk]:
-            pieces = (
-                source.pieces_in_turn(context) if isinstance(source, ReadFile) else component.survey(source, context)
-            )
-            return _first_chunks((c for each in pieces for c in component.read(source, each, context)), limit, on_cut)
-
-        return with_members(stage, runner=Component.runner, survey=lambda source, context: [Piece(0, {})], read=read)
+def sampled(stage: Stage, limit: int, on_cut: Callable[[], None]) -> Callable[[StageContext], Operation]:
+    """What stands in for the component's `bind`."""
 
     def bind(context: StageContext) -> Operation:
+        def read(config: Any) -> Report:
+            source = stage.component.parse(config)
+            assert isinstance(source, Source)
+            pieces = source.pieces_in_turn(context) if isinstance(source, ReadFile) else source.survey(context)
+            chunks = (chunk for piece in pieces for chunk in source.read(piece, context))
+            return source.report_of(_first_chunks(chunks, limit, on_cut), context)
+
+        if issubclass(stage.component, Source):
+            return Call(read, context.argument)
         sampler = _Sampler(context.new_list, limit, on_cut)
-        operation = component.bind(replace(context, new_list=sampler.new_list))
+        operation = stage.component.bind(replace(context, new_list=sampler.new_list))
         return (
             replace(operation, function=sampler.around(operation.function))
             if isinstance(operation, Call)
             else operation
         )
 
-    return with_members(stage, runner=Component.runner, bind=staticmethod(bind))
+    return bind
 
 
 def _first_chunks(chunks: Iterable[Chunk], left: int, on_cut: Callable[[], None]) -> Iterator[Chunk]:

@@ -8,6 +8,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 from uuid import uuid4
 
+from airflow_batch.engine.observer import StandIns
 from airflow_batch.engine.run import Run
 from airflow_batch.engine.secret_inputs import offer_input
 from airflow_batch.engine.start import start_run
@@ -43,11 +44,12 @@ def scratch_folder() -> Iterator[Path]:
 
 
 def start(
-    store: Store, pipeline: Pipeline, given: dict[str, Any], schedule: Schedule, run_id: str | None = None
+    store: Store, pipeline: Pipeline, given: dict[str, Any], schedule: Schedule, stand_ins: StandIns, run_id: str = ""
 ) -> Run:
     run_id = run_id or f"try__{uuid4().hex[:8]}"
     offer_input(run_id, pipeline, given)  # Its secrets then need no key file.
-    return Run.resume(start_run(store, pipeline.name, run_id, pipeline, given, schedule), pipeline)
+    stored = start_run(store, pipeline.name, run_id, pipeline, given, schedule, stand_ins=stand_ins)
+    return Run(store, stored.manifest, pipeline, stand_ins=stand_ins)
 
 
 def output_dir(run: Run) -> str:

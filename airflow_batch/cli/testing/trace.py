@@ -26,11 +26,13 @@ class Step:
     """It has more items than were taken."""
     lacks: str | None = None
     """The stage for want of whose output this one was stopped."""
-    records: dict[int, "Record"] = field(default_factory=dict)
+    records: dict[int, "RecordTrace"] = field(default_factory=dict)
     groups: list["Step"] = field(default_factory=list)
     """Of a loop: the calls of its bulk stages that were withheld or mocked."""
     stats: dict[str, Any] | None = None
     failures: list[dict[str, Any]] | None = None
+    notes: list[str] = field(default_factory=list)
+    """Of a loop: what was decided about earlier runs' work."""
     total: int | None = None
     """Of a loop: how many items it was given."""
     allowed_failures: float = 0
@@ -45,7 +47,7 @@ class Step:
 
 
 @dataclass
-class Record:
+class RecordTrace:
     item: Any
     value: Any
     steps: dict[str, Step] = field(default_factory=dict)

@@ -3,34 +3,31 @@
 import re
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from airflow_batch.cli.testing import scratch
 from airflow_batch.cli.testing.cases import Mock
-from airflow_batch.cli.testing.files import with_paths
 from airflow_batch.cli.testing.mocks import Mocks, reported
-from airflow_batch.cli.testing.rewriting import (
-    file_fields,
-    given_config,
-    observable,
-    rewritten,
-    standing_in,
-    with_settings,
-)
 from airflow_batch.cli.testing.sampling import sampled
+from airflow_batch.cli.testing.stages import Rehearsal, changed_paths, file_fields, given_config
 from airflow_batch.cli.testing.trace import Step
 from airflow_batch.cli.testing.tracing import Tracer
 from airflow_batch.components.base import UNCHANGED, Call
+from airflow_batch.components.builtin.foreach import ForEach
+from airflow_batch.engine.loop.limits import FailureLimit
+from airflow_batch.engine.observer import StandIn
 from airflow_batch.engine.run import Run
 from airflow_batch.engine.runners.local import LocalRunner
 from airflow_batch.engine.state.manifest import Schedule
+from airflow_batch.engine.status import stage_status
 from airflow_batch.errors import BatchError
-from airflow_batch.expressions import Tree, literal
+from airflow_batch.expressions import Tree
 from airflow_batch.expressions.tree import invoke, path
 from airflow_batch.pipeline import Pipeline, Stage
-from airflow_batch.store import Store
-from airflow_batch.values import decode, encode
+from airflow_batch.store import Store, upgrade
+from airflow_batch.values import LazyList, decode, encode
 
 _GIVES_NO_ROWS = re.compile(
     r"(?!.*\b(returning|output)\b)(\s|--[^\n]*+|/\*.*?\*/)*+"
@@ -67,58 +64,73 @@ def try_out(
     with scratch.scratch_folder() as folder:
         trial = _Trial(pipeline, limit, mocks, folder)
         overlay = scratch.OverlayStore(str(folder / "work"), store)
-        return trial.findings(scratch.start(overlay, trial.harmless(), given, schedule))
+        upgrade(overlay, pipeline.name)
+        return trial.findings(scratch.start(overlay, pipeline, given, schedule, trial))
 
 
-class _Trial:
+class _Trial(Rehearsal):
+    """Stands in for all that could change anything, and cuts every list short."""
+
     def __init__(self, pipeline: Pipeline, limit: int, mocks: dict[str, list[Mock]], folder: Path) -> None:
         self._pipeline, self._limit, self._scratch = pipeline, limit, folder
-        self._tracer = Tracer(pipeline, limit)
+        self._tracer = Tracer(pipeline)
         self._mocks = Mocks(mocks, partial(self._tracer.note_call, is_mocked=True))
-        self._next_watermark = None
-
-    def harmless(self) -> Pipeline:
-        pipeline = rewritten(self._pipeline, lambda stage: self._tracer.traced(self._harmless(observable(stage))))
-        following = pipeline.watermark_next and invoke(self._note_watermark, self._if_known(pipeline.watermark_next))
-        return replace(pipeline, result=self._if_known(pipeline.result), watermark_next=following)
+        super().__init__(pipeline, self._harmless)
 
     def findings(self, run: Run) -> Findings:
-        findings = Findings(list(self._tracer.steps.values()), scratch.output_dir(run))
-        try:
-            findings.result = decode(encode(LocalRunner(run).finish()))
-        except BatchError as error:
-            findings.error = str(error)
+        pipeline, tracer = self._pipeline, self._tracer
+        findings = Findings(list(tracer.steps.values()), scratch.output_dir(run))
+        LocalRunner(replace(run, observer=tracer)).run_stages()
         for step in findings.steps:
             if outcome := run.outcome(step.stage.id):
-                step.ended, step.error = True, outcome.error
-                step.output = decode(encode(outcome.member("output", run.store)))
-                step.stats, step.failures = (
-                    decode(encode(outcome.member(n, run.store))) for n in ("stats", "failures")
-                )
-        findings.result_lacks = self._tracer.lacked_by([self._pipeline.result])
+                step.ended, step.error, step.notes = True, outcome.error, stage_status(run, step.stage.id).notes
+                members = (decode(encode(outcome.member(name, run.store))) for name in ("output", "stats", "failures"))
+                step.output, step.stats, step.failures = members
+        findings.error = next(filter(None, (step.error for step in findings.steps)), None)
+        findings.result_lacks, following = tracer.lacked_by([pipeline.result]), None
+
+        def if_known(tree: Tree | None) -> Any:
+            is_known = tree is not None and not (findings.error or tracer.lacked_by([tree]))
+            return decode(encode(run.scope([tree]).evaluate(tree))) if tree is not None and is_known else None
+
+        try:
+            findings.result, following, *_ = map(if_known, (pipeline.result, pipeline.watermark_next, *pipeline.extras))
+        except BatchError as error:
+            findings.error = f"The run's result, `publish` or next watermark failed: {error}"
         if run.manifest.watermark:
-            findings.watermark = run.manifest.watermark.value, self._next_watermark
+            findings.watermark = run.manifest.watermark.value, following
         return findings
 
-    def _harmless(self, stage: Stage) -> Stage:
-        config = stage.spec.config
+    def config(self, loop: Stage, config: ForEach) -> ForEach:
+        changes: dict[str, Any] = {}
+        if not loop.placement.in_loop:  # All the records are to be seen, whatever becomes of the first.
+            changes = {"max_failed_records": -1, "max_failed_percent": None, "fail_if_all_fail": False}
+        if config.memory:  # All that lies beyond the sample would count as removed.
+            changes["remember"] = config.memory.model_copy(update={"removals": False})
+        return super().config(loop, config).model_copy(update=changes)
+
+    def items(self, loop: Stage, items: list[Any] | LazyList, config: ForEach) -> Any:
+        step = self._tracer.latest[loop.id]
+        limit = FailureLimit.of(config, total := len(items))
+        step.total = total
+        step.allowed_failures = limit.allowed if limit.all_may_fail else min(limit.allowed, max(total - 1, 0))
+        # A whole list keeps its columns, and so their checks.
+        return list(islice(items, self._limit)) if total > self._limit else items
+
+    def _harmless(self, stage: Stage) -> StandIn:
         if self._mocks.covers(stage):
             return self._mocks.mocked(stage)
-        if stage.loop_stages:
-            # All that lies beyond the sample would count as removed.
-            remember = config.get("remember")
-            return (
-                with_settings(stage, remember=remember | {"removals": False}) if isinstance(remember, dict) else stage
-            )
         # Whatever its `effects` says, a stage that would write a file does not.
         writes_files = any(not is_glob and key != "sqlite" for key, is_glob in file_fields(stage).items())
-        if stage.traits.effects or (writes_files and stage.component.traits(config).effects):
+        if stage.traits.effects or (writes_files and stage.component.traits(stage.spec.config).effects):
             return self._withheld(stage)
-        if "sqlite" in file_fields(stage):
-            stage = with_paths(stage, partial(self._existing_database, stage.folder or self._pipeline.folder))
-        return sampled(stage, self._limit, partial(self._tracer.note_cut, stage)) if stage.traits.waits else stage
+        bind = sampled(stage, self._limit, partial(self._tracer.note_cut, stage)) if stage.traits.waits else None
+        existing = partial(self._existing_database, stage.folder or self._pipeline.folder)
+        fields = changed_paths(stage, existing) if "sqlite" in file_fields(stage) else {}
+        # What is expected of a whole list, such as its length, says nothing of a sample.
+        return StandIn(bind, fields, is_checked=stage.placement.in_loop)
 
-    def _withheld(self, stage: Stage) -> Stage:
+    def _withheld(self, stage: Stage) -> StandIn:
         tracer, per_record = self._tracer, stage.placement.bulk and stage.component.bulk_per_record
         tracer.withheld.add(stage.id)
         unknown = tracer.unknowns.output_of(stage.id)
@@ -130,19 +142,10 @@ class _Trial:
                 tracer.unknown_outputs.add(stage.id)
             return reported(stage, unknown if has_output else UNCHANGED)
 
-        if stage.bulk_results:
-            results = invoke(lambda records: [unknown] * len(records), path("records"))
-            stage = replace(stage, bulk_results=results, bulk_error=None)
-        argument = given_config(stage)
-        return standing_in(stage, lambda context: Call(call, argument, per_record=per_record))
+        results = invoke(lambda records: [unknown] * len(records), path("records")) if stage.bulk_results else None
+        operation = Call(call, given_config(stage), per_record=per_record)
+        return StandIn(lambda context: operation, bulk_results=results, is_paced=False, is_checked=False)
 
     def _existing_database(self, folder: Path, key: str, file: str) -> str:
         """SQLite would make the file that it does not find."""
         return file if (folder / Path(file).expanduser()).exists() else str(self._scratch / "empty.db")
-
-    def _if_known(self, tree: Tree) -> Tree:
-        return Tree("if", (invoke(lambda: not self._tracer.lacked_by([tree])), tree, literal(None)))
-
-    def _note_watermark(self, value: Any) -> None:
-        """Returns None, which moves no watermark."""
-        self._next_watermark = value

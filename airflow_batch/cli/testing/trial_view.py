@@ -8,7 +8,7 @@ import msgspec
 from rich.console import Console
 from rich.text import Text
 
-from airflow_batch.cli.testing.trace import Record, Step
+from airflow_batch.cli.testing.trace import RecordTrace, Step
 from airflow_batch.cli.testing.trial import Findings
 from airflow_batch.components.builtin.include import Include
 from airflow_batch.errors import plural
@@ -59,6 +59,8 @@ class TrialView:
             self._line("", name, "  ", ("not reached", "dim"))
             return
         self._step("", name, step)
+        for note in step.notes:
+            self._line(_INDENT, (note, "yellow"), whole=True)
         if isinstance(step.output, list) and step.began and not (step.stage.loop_stages or step.error):
             for item in step.output[: None if self._full else _SHOWN_ITEMS]:
                 self._line(_INDENT, (_json(item), "dim"))
@@ -144,7 +146,7 @@ class TrialView:
         self._console.print(line)
 
 
-def _shown(record: Record) -> Iterator[Step]:
+def _shown(record: RecordTrace) -> Iterator[Step]:
     """Of an include that was skipped or mocked, its own line is enough."""
     for step in record.steps.values():
         if step.error or step.lacks or not (_is_preparation(step) or (step.stage.included_by and not step.began)):
@@ -162,7 +164,7 @@ def _needs(stage_id: str) -> str:
 
 def _counts(loop: Step) -> str:
     counts = Counter(map(_fate, loop.records.values()))
-    if loop.stats:  # The probes see neither those that were done before nor those that failed ahead of them.
+    if loop.stats:  # The observer hears neither of those that were done before nor of those that failed at once.
         counts["failed"] = loop.stats["failed"]
         counts["done by an earlier run"] = loop.stats["total"] - counts.total()
     total, taken = loop.total or 0, counts.total()
@@ -170,7 +172,7 @@ def _counts(loop: Step) -> str:
     return ": ".join(filter(None, [amount, ", ".join(f"{count} {fate}" for fate, count in counts.items() if count)]))
 
 
-def _fate(record: Record) -> str:
+def _fate(record: RecordTrace) -> str:
     if record.error or any(step.error for step in record.steps.values()):
         return "failed"
     if record.lacks:

@@ -19,13 +19,17 @@ class Remember(BaseModel):
     removals: bool = False
     """Whether each remembered key that is no longer among the items runs too, with `record.change` "removed"."""
     max_removed_percent: float = Field(default=50, ge=0, le=100)
-    """The loop fails before any effect if more than this share, and more than 10 records, or all, would be removed."""
+    """The loop fails before any effect if more than this share, and more than 10 records would be removed, or if
+    nothing would be left. 100 allows anything."""
     results: bool = False
     """Whether skipped records are in `output`, with their earlier results."""
     lifetime: Duration | None = Field(default=None, alias="for")
     """How long a record is remembered. Default: for ever."""
     scope: Any = None
     """A template. Each of its values has a memory of its own."""
+    on_change: Literal["keep", "redo"] | None = None
+    """After a change to the loop's stages, or to an input or Variable that they read: whether what is remembered still
+    counts, or every record runs again. By default such a run is refused."""
 
 
 class ForEach(Component):
@@ -112,6 +116,12 @@ class ForEach(Component):
             yield "ordered_by", 'A sequential loop keeps the order of all its records. Set "parallel": true.'
         if config.get("ordered_by") is not None and "items_per_task" in config:
             yield "items_per_task", "A loop with `ordered_by` runs in one task, so that no key is split between two."
+
+    @classmethod
+    def whole_lists(cls, config: Mapping[str, Any]) -> dict[str, str]:
+        remember = config.get("remember")
+        removes = isinstance(remember, dict) and remember.get("removals") and remember.get("max_removed_percent") != 100
+        return {"items": "remember.removals"} if removes else {}
 
     @classmethod
     def parse(cls, config: Mapping[str, Any]) -> Self:

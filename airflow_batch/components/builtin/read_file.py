@@ -56,7 +56,7 @@ def _pointer(pointer: str) -> str:
     return pointer
 
 
-def _join_patterns(pieces: list[tuple[Any, bool]]) -> str | list[str]:
+def join_patterns(pieces: list[tuple[Any, bool]]) -> str | list[str]:
     """A template that is one value and nothing else may give a list of paths."""
     given = [piece for piece, is_value in pieces if is_value or piece != ""]
     if len(given) == 1 and isinstance(given[0], list | LazyList):
@@ -90,7 +90,7 @@ class ReadFile(Source, FileSearch):
         "result": [{"sku": "007", "price": 49.5}, {"sku": "008", "price": None}],
     }
 
-    path: Annotated[str | list[str], AfterValidator(_not_empty), Joined(_join_patterns)]  # type: ignore[assignment]
+    path: Annotated[str | list[str], AfterValidator(_not_empty), Joined(join_patterns)]  # type: ignore[assignment]
     """A local path or a URL such as `s3://bucket/key`. It may be a glob, with `*`, `?`, `[a-z]` and `**`. A list of
     them is read in its order, and a file that it names twice is read once."""
     format: ReadFormatName | None = None

@@ -1,7 +1,7 @@
 """The `write_file` component."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing
+from contextlib import closing, contextmanager
 from functools import cache
 from typing import Annotated, Any, ClassVar
 
@@ -17,6 +17,7 @@ from airflow_batch.formats.files import locate
 from airflow_batch.formats.options import ColumnType, FormatName, WriteOptions
 from airflow_batch.formats.paths import Name, join_path
 from airflow_batch.formats.registry import format_name, load_format, settled
+from airflow_batch.formats.written import WrittenFiles
 from airflow_batch.services.spilling.items import ItemKey, item_key
 from airflow_batch.services.spilling.partitioning import partitions
 
@@ -27,7 +28,8 @@ class WriteFile(Component):
     The output is `{path, count}`. Missing folders are made, and a file that is already there is replaced.
 
     A `path` that reads `item` gives each record its own path, and one file is written for each distinct path. The
-    output is then `{files: [{path, count}], count}`, in path order.
+    output is then `{files: [{path, count}], count}`, in path order. If the stage runs again in a redrive, it removes
+    the files that it wrote before and no longer writes.
     """
 
     example: ClassVar[dict[str, Any]] = {
@@ -83,7 +85,8 @@ class WriteFile(Component):
 
     def run(self, context: StageContext) -> dict[str, Any]:
         path = locate(self.path, context.folder, self.conn_id)
-        return self._write(self.data, path, self._options(format_name(path, self.format)))
+        with _log_of(context) as log:
+            return self._write(self.data, path, self._options(format_name(path, self.format)), log)
 
     def _write_each(self, key: ItemKey, path_of: Callable[[list[Any]], str], context: StageContext) -> dict[str, Any]:
         data, files, total = checked_array(self.data, "data"), context.new_list(), 0
@@ -94,9 +97,9 @@ class WriteFile(Component):
             format_name(path := locate(path_of(values), context.folder, self.conn_id), self.format)
             return path
 
-        with closing(partitions(data, key, checked_path)) as parts:
+        with closing(partitions(data, key, checked_path)) as parts, _log_of(context) as log:
             for path, records in parts:
-                files.extend([self._write(records, path, options(format_name(path, self.format)))])
+                files.extend([self._write(records, path, options(format_name(path, self.format)), log)])
                 context.progress(total := total + len(records), len(data))
         return {"files": files.finish(), "count": total}
 
@@ -104,11 +107,22 @@ class WriteFile(Component):
         columns = dict.fromkeys(self.columns) if isinstance(self.columns, list) else self.columns
         return WriteOptions(name, columns, self.escape_formulas)
 
-    def _write(self, data: Any, path: str, options: WriteOptions) -> dict[str, Any]:
+    def _write(self, data: Any, path: str, options: WriteOptions, log: WrittenFiles | None) -> dict[str, Any]:
         write = load_format(options.format).write
         with create(path, self.conn_id) as file, compressing(file, path) as stream:
             count = write(data, stream, options)
+        if log:
+            log.add(path, self.conn_id)
         return {"path": path, "count": count}
+
+
+@contextmanager
+def _log_of(context: StageContext) -> Iterator[WrittenFiles | None]:
+    """Outside loops, a stage that runs again removes the files that it wrote before in this run and does not now."""
+    log = WrittenFiles(context.state.store, context.state.folder) if context.state else None
+    yield log
+    if log:
+        log.remove_others()
 
 
 def _reads_item(piece: Tree) -> bool:

@@ -82,7 +82,13 @@ class WriteTable(DatabaseComponent):
     @classmethod
     def traits(cls, config: Mapping[str, Any]) -> Traits:
         # Even an append is idempotent, since it keeps a log of what it has added in this run.
-        return Traits(effects=True, idempotent=True, waits=True)
+        mode = config.get("mode") or ("upsert" if config.get("key") else "append")
+        return Traits(effects=True, idempotent=True, waits=True, appends=mode == "append" or has_template(mode))
+
+    @classmethod
+    def whole_lists(cls, config: Mapping[str, Any]) -> dict[str, str]:
+        setting = "delete_missing" if config.get("delete_missing") else config.get("mode") == "replace" and "replace"
+        return {"data": setting} if setting and config.get("max_removed_percent") != 100 else {}
 
     def run(self, context: StageContext) -> Report:
         from airflow_batch.services.sql.database import Database

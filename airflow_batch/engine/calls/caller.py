@@ -11,19 +11,25 @@ from airflow_batch.engine.calls.pacing import Pacer
 from airflow_batch.engine.messages import describe
 from airflow_batch.errors import TASK_ERRORS, OutageError
 from airflow_batch.pipeline.model import Stage
-from airflow_batch.retries import with_retries
+from airflow_batch.retries import RetryPolicy, with_retries
 
 
 class Caller:
     def __init__(
-        self, stage: Stage, call: Call, pacer: Pacer, executor: Executor, breaker: CircuitBreaker | None
+        self,
+        stage: Stage,
+        call: Call,
+        retry: RetryPolicy | None,
+        pacer: Pacer,
+        executor: Executor,
+        breaker: CircuitBreaker | None,
     ) -> None:
         self.breaker = breaker
         self._call, self._pacer, self._executor = call, pacer, executor
         self._timeout = stage.spec.timeout or None
         self._on_success = getattr(call.handler, "on_success", None)
         self._on_failure = getattr(call.handler, "on_failure", None)
-        self._retry = stage.retry
+        self._retry = retry
         self.reports_outcomes = bool(self._on_success or self._on_failure)
         self._is_guarded = isinstance(call, GuardedCall)
         has_guards = self._is_guarded or pacer.has_limits

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,9 +15,10 @@ from airflow_batch.engine.calls.lifecycle import BoundCall, Lifecycle, hooks_nam
 from airflow_batch.engine.calls.lists import ListFactory
 from airflow_batch.engine.calls.outages import CircuitBreaker, OutagePolicy
 from airflow_batch.engine.calls.pacing import Pacer, Sharing
+from airflow_batch.engine.observer import NO_STAND_INS, StandIns
 from airflow_batch.engine.scope import Constants, Scope
 from airflow_batch.engine.state.progress import Spending
-from airflow_batch.expressions import literal, variable
+from airflow_batch.expressions import literal, struct, variable
 from airflow_batch.expressions.tree import path
 from airflow_batch.pipeline.model import Stage
 
@@ -34,7 +36,9 @@ class Runtime:
         sharing: Sharing = Sharing(),  # noqa: B008
         event_loop: "AbstractEventLoop | None" = None,
         outages: OutagePolicy = OutagePolicy(),  # noqa: B008
+        stand_ins: StandIns = NO_STAND_INS,
     ) -> None:
+        self.stand_ins = stand_ins
         self.folder, self.lists = folder, lists or ListFactory()
         self.breakers: list[CircuitBreaker] = []
         self._outages = outages
@@ -44,7 +48,8 @@ class Runtime:
 
     def bind(self, stage: Stage, scope: Scope, **further: Any) -> Operation:
         """Sets up a stage's component. `further` are fields of its `StageContext`."""
-        if isinstance(operation := stage.component.bind(self.context(stage, scope, **further)), Call):
+        bind = self.stand_ins.of(stage).bind or stage.component.bind
+        if isinstance(operation := bind(self.context(stage, scope, **further)), Call):
             self._calls.append((stage, operation))
         return operation
 
@@ -57,24 +62,33 @@ class Runtime:
                 return self.lists.evaluated(scope.with_roots(attempt=literal(attempt)).evaluate(tree))
 
             operation = Call(compute, path("attempt"))
-        call = guards.bound(stage, operation, scope, self.lists.evaluated)
+        call = self.guarded(stage, operation, scope)
         assert isinstance(call, Call)
         return call
 
+    def guarded(self, stage: Stage, operation: Operation, scope: Scope) -> Operation:
+        """The operation with its roots supplied, and with the stage's `expect` and `cost`."""
+        checked = stage if self.stand_ins.of(stage).is_checked else replace(stage, guards=None)
+        return guards.bound(checked, operation, scope, self.lists.evaluated)
+
     def context(self, stage: Stage, scope: Scope, **further: Any) -> StageContext:
+        fields = self.stand_ins.of(stage).fields
+        trees, members = {**stage.trees, **fields}, stage.argument.members
+        # A field that the component fills in itself stays in the argument as it is written.
+        members |= {key: tree for key, tree in fields.items() if members.get(key) is stage.trees.get(key)}
         return StageContext(
             stage_id=stage.id,
             folder=stage.folder or self.folder,
             placement=stage.placement,
             config=stage.spec.config,
-            trees=stage.trees,
-            argument=stage.argument,
+            trees=trees,
+            argument=struct(members) if fields else stage.argument,
             new_list=self.lists.new_list,
             pace=partial(self.pace, stage),
             expects=bool(stage.spec.expect),
             check=guards.check_part,
             charge=guards.charge,
-            constants=Constants(stage.trees, scope.with_roots(attempt=variable("attempt"))),
+            constants=Constants(trees, scope.with_roots(attempt=variable("attempt"))),
             timeout=stage.spec.timeout,
             traits=stage.traits,
             **further,
@@ -84,7 +98,10 @@ class Runtime:
         breaker = None
         if self._outages.timeout and stage.traits.waits:
             self.breakers.append(breaker := CircuitBreaker(stage, self._outages, self.executor.sleep))
-        return Caller(stage, call, self._pacer(stage), self.executor, breaker)
+        retry = stage.retry
+        if retry and not self.stand_ins.of(stage).is_paced:
+            retry = replace(retry, delay=0, max_delay=0)
+        return Caller(stage, call, retry, self._pacer(stage), self.executor, breaker)
 
     async def pace(self, stage: Stage, is_new: bool = True) -> None:
         await self._pacer(stage).turn(is_new)
@@ -130,6 +147,7 @@ class Runtime:
 
     def _pacer(self, stage: Stage) -> Pacer:
         if stage.id not in self._pacers:
-            pacer = Pacer(self._sharing.rate(stage), self._sharing.budget(stage), self.executor)
+            rate = self._sharing.rate(stage) if self.stand_ins.of(stage).is_paced else None
+            pacer = Pacer(rate, self._sharing.budget(stage), self.executor)
             self._pacers.setdefault(stage.id, pacer)
         return self._pacers[stage.id]

@@ -3,16 +3,13 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import compress
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from msgspec import Struct
 
 from airflow_batch.lists.partial import PartialRecords
 from airflow_batch.lists.writing import SegmentWriter
 from airflow_batch.stats import FAILED, IN_OUTPUT, PENDING, SUCCEEDED
-
-if TYPE_CHECKING:
-    from airflow_batch.engine.loop.tracking import TrackedRecord
 
 _T = TypeVar("_T")
 _PENDING = re.compile(bytes([PENDING]))
@@ -42,6 +39,10 @@ class RecordBlock:
         """How many of its outcomes have been handed on, in order."""
         self.settled = b""
         """The marks that were filled in from an earlier try."""
+        self.inherited = b""
+        """The marks that came with the plan."""
+        self.touched = bytearray(len(items))
+        """1 for each record that has reached a stage with effects."""
         self.saved = b""
         """The marks as of the last checkpoint."""
         self.seeds: dict[int, str] = {}
@@ -111,32 +112,3 @@ def _part_of(by_position: dict[int, _T], first: int, last: int) -> dict[int, _T]
         if by_position
         else {}
     )
-
-
-class Record:
-    """A record that has left its block's cursor behind, to wait for a bulk stage."""
-
-    __slots__ = (
-        "argument",
-        "before",
-        "block",
-        "carried",
-        "errors",
-        "joins",
-        "output",
-        "position",
-        "size",
-        "tracked",
-        "value",
-    )
-
-    def __init__(self, block: RecordBlock, position: int, value: Any, carried: tuple[Any, ...], before: Before) -> None:
-        self.block, self.position, self.value, self.carried = block, position, value, carried
-        self.before = before
-        self.errors: Errors = ()
-        self.joins = False
-        """False for a record that the stage skips, and that waits only to keep its place in the order."""
-        self.size = 0
-        self.argument: Any = None
-        self.output: Any = None
-        self.tracked: TrackedRecord | None = None

@@ -6,9 +6,11 @@ from itertools import takewhile
 
 from airflow_batch.columns import Column, Columns
 from airflow_batch.components.base import Assign, Call, Compute, Gate, Operation
+from airflow_batch.components.builtin.foreach import ForEach
 from airflow_batch.engine.calls import guards
 from airflow_batch.engine.calls.runtime import Runtime
 from airflow_batch.engine.loop.tracking import NestedLog
+from airflow_batch.engine.observer import UNOBSERVED, Observer
 from airflow_batch.engine.scope import Scope
 from airflow_batch.errors import BatchError
 from airflow_batch.expressions import (
@@ -49,11 +51,14 @@ class BoundStage:
     bulk_results: Tree | None = None
     bulk_error: Tree | None = None
     on_complete: list["BoundStage"] = field(default_factory=list)
+    view: Tree | None = None
+    """For an observer that follows records: evaluates to the record as this stage sees it."""
 
     def reads(self) -> set[str]:
         operation = self.operation
-        trees = [tree_of(operation), self.when, self.bulk_results, self.bulk_error]
+        trees = [tree_of(operation), self.when, self.bulk_results, self.bulk_error, self.view]
         names = {name for tree in trees if tree is not None for name in variables_in(tree)}
+        names.update([self.locals["output"]] if self.view else ())
         return names.union(
             operation.body.outer if isinstance(operation, Nested) else (), *map(BoundStage.reads, self.on_complete)
         )
@@ -74,9 +79,10 @@ class BodyOptions:
     """Whether the loop must report which records are in flight, since one of them may kill the process."""
     nested_log: NestedLog | None = None
     seeds_by_index: bool = False
-    """Format 1 made a nested record's `record.key` from its index, and the runs that it stored keep to that."""
+    """Whether a nested record's `record.key` is made from its index, and not from its key or content."""
     columns: Columns | None = None
     """The columns of the items, if they are rows of a table."""
+    observer: Observer = UNOBSERVED
 
 
 class Body:
@@ -158,7 +164,8 @@ class Body:
 
     def _bind(self, stage: Stage) -> BoundStage | None:
         scope = self._scope
-        when = None if stage.when is None else scope.bind(stage.when)
+        when = self.runtime.stand_ins.when(stage)
+        when = None if when is None else scope.bind(when)
         if when is not None and is_constant(when) and _surely_false(when):
             # Not even set up: a stage that is switched off may name a connection that does not exist here.
             never = literal(dict.fromkeys(stage.reports))
@@ -169,25 +176,33 @@ class Body:
         names = {member: f"{member}{self.depth}_{len(scope.stages)}_" for member in stage.reports}
         self.own.update(names.values())
         self._scope = scope.with_stages({stage.id: struct({key: variable(name) for key, name in names.items()})})
-        results, error = (
-            None if tree is None else scope.bind(quote(tree)) for tree in (stage.bulk_results, stage.bulk_error)
-        )
+        in_their_place = self.runtime.stand_ins.of(stage).bulk_results
+        bulk = (in_their_place, None) if in_their_place else (stage.bulk_results, stage.bulk_error)
+        results, error = (None if tree is None else scope.bind(quote(tree)) for tree in bulk)
         followers = [bound for each in stage.on_complete if (bound := self._bind(each))]
-        return BoundStage(stage, operation, when, names, results, error, followers)
+        view = _view_of(scope) if self.options.observer.follows_records else None
+        return BoundStage(stage, operation, when, names, results, error, followers, view)
 
     def _operation(self, stage: Stage) -> Operation:
         operation = self.runtime.bind(stage, self._scope, concurrency=self._concurrency)
-        return guards.bound(stage, operation, self._scope, self.runtime.lists.evaluated)
+        return self.runtime.guarded(stage, operation, self._scope)
 
     def _nested(self, stage: Stage) -> Nested:
         # Under a parallel loop, that loop's workers already use up the calls that may be in flight.
         spreads = stage.written("parallel") and not self._within_parallel
-        width = stage.written("max_parallel") if spreads else 1
+        written = ForEach.model_construct(max_parallel=stage.written("max_parallel"))
+        width = self.runtime.stand_ins.config(stage, written).max_parallel if spreads else 1
         columns = list_columns(self._scope.bind(stage.trees["items"]))
         options = replace(self.options, keeps_results=True, columns=columns)
         body = Body(stage, self._scope, self.runtime, width, options, self)
         config = self._scope.bind(stage.argument)
         return Nested(struct({"config": config, "checks": guards.checks_of(stage, self._scope)}), body)
+
+
+def _view_of(scope: Scope) -> Tree:
+    stages = {name: tree for name, tree in scope.stages.items() if not is_constant(tree)}
+    roots = {name: scope.roots[name] for name in ("index", "record")}
+    return struct({**roots, "context": struct(dict(scope.context)), "stages": struct(stages)})
 
 
 def _columns_after(bound: BoundStage, columns: Columns | None) -> Columns | None:

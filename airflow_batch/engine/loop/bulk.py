@@ -8,8 +8,8 @@ from typing import Any
 from airflow_batch.components.base import UNCHANGED, Report
 from airflow_batch.engine.calls.caller import Caller
 from airflow_batch.engine.calls.outages import WaitingLoop
-from airflow_batch.engine.loop.blocks import Record
-from airflow_batch.engine.loop.tracking import NOT_RECALLED
+from airflow_batch.engine.loop.blocks import Before, Errors, RecordBlock
+from airflow_batch.engine.loop.tracking import NOT_RECALLED, TrackedRecord
 from airflow_batch.errors import TASK_ERRORS, TRANSIENT_ERRORS, BatchError, ExpectationError, LimitError, OutageError
 from airflow_batch.expressions import is_true
 from airflow_batch.pipeline.model import Stage
@@ -18,7 +18,37 @@ from airflow_batch.values import LazyList, encode, kind_of, preview, to_text
 OverGroup = Callable[[list[Any], tuple[Any, ...]], Any]
 """Evaluates a template or expression for a group's values, within the enclosing loops."""
 
-Fail = Callable[[Record, str, Exception], None]
+
+class WaitingRecord:
+    """A record that has left its block's cursor behind, to wait for a bulk stage."""
+
+    __slots__ = (
+        "argument",
+        "before",
+        "block",
+        "carried",
+        "errors",
+        "joins",
+        "output",
+        "position",
+        "size",
+        "tracked",
+        "value",
+    )
+
+    def __init__(self, block: RecordBlock, position: int, value: Any, carried: tuple[Any, ...], before: Before) -> None:
+        self.block, self.position, self.value, self.carried = block, position, value, carried
+        self.before = before
+        self.errors: Errors = ()
+        self.joins = False
+        """False for a record that the stage skips, and that waits only to keep its place in the order."""
+        self.size = 0
+        self.argument: Any = None
+        self.output: Any = None
+        self.tracked: TrackedRecord | None = None
+
+
+Fail = Callable[[WaitingRecord, str, Exception], None]
 
 
 class BulkResultsError(BatchError):
@@ -56,7 +86,7 @@ class BulkStage:
             raise LimitError(f"The record takes {size + 1:,} bytes, more than bulk.max_bytes ({self.max_bytes:,}).")
         return size
 
-    async def run(self, records: list[Record], loop: WaitingLoop, outer: tuple[Any, ...], fail: Fail) -> None:
+    async def run(self, records: list[WaitingRecord], loop: WaitingLoop, outer: tuple[Any, ...], fail: Fail) -> None:
         """Gives each record its new value or its error, after which it no longer `joins`."""
         if self._follows_nested is None:
             await self._send(records, loop, outer, fail)
@@ -70,13 +100,13 @@ class BulkStage:
                 if record.tracked and not record.joins:
                     record.tracked.keep(self._id, argument, [record.value, record.output])
 
-    def _recall(self, record: Record, argument: Any) -> bool:
+    def _recall(self, record: WaitingRecord, argument: Any) -> bool:
         if record.tracked is None or (recalled := record.tracked.recall(self._id, argument)) is NOT_RECALLED:
             return False
         (record.value, record.output), record.joins = recalled, False
         return True
 
-    async def _send(self, records: list[Record], loop: WaitingLoop, outer: tuple[Any, ...], fail: Fail) -> None:
+    async def _send(self, records: list[WaitingRecord], loop: WaitingLoop, outer: tuple[Any, ...], fail: Fail) -> None:
         while len(records) > 1 and self._caller.breaker and self._caller.breaker.loses_probes:
             await self._send(records[:1], loop, outer, fail)
             records = records[1:]
@@ -116,7 +146,7 @@ class BulkStage:
                 except Exception as error:
                     fail(record, self._id, error)
 
-    async def _accept(self, record: Record, result: Any, error_in: Callable[[Any], Any] | None) -> None:
+    async def _accept(self, record: WaitingRecord, result: Any, error_in: Callable[[Any], Any] | None) -> None:
         if error_in and (message := error_in(result)) is not None:
             await self._caller.failed(record.value, error := RejectedError(_rejection(message, result)))
             raise error
@@ -150,14 +180,14 @@ class Groups:
 
     def __init__(self, stage: BulkStage, *, keeps_order: bool) -> None:
         self.stage = stage
-        self.gathering: list[Record] = []
-        self.ready: deque[list[Record]] = deque()
-        self.passed: deque[Record] = deque()
+        self.gathering: list[WaitingRecord] = []
+        self.ready: deque[list[WaitingRecord]] = deque()
+        self.passed: deque[WaitingRecord] = deque()
         self._keeps_order = keeps_order
         self._members = self._bytes = 0
         self._lock = threading.RLock()
 
-    def add(self, record: Record) -> bool:
+    def add(self, record: WaitingRecord) -> bool:
         """Whether there is now work further on, which goes first."""
         with self._lock:
             if not record.joins and not (self._keeps_order and self.gathering):
@@ -177,7 +207,7 @@ class Groups:
             self.ready.append(self.gathering)
             self.gathering, self._members, self._bytes = [], 0, 0
 
-    def take_passed(self) -> Iterator[Record]:
+    def take_passed(self) -> Iterator[WaitingRecord]:
         while True:
             try:
                 record = self.passed.popleft()

@@ -20,9 +20,8 @@ from typing import Any
 
 from airflow_batch.components.base import FILTERED_OUT, UNCHANGED, Assign, Call, Compute, Gate
 from airflow_batch.engine.calls.executors import ThreadExecutor
-from airflow_batch.engine.loop.blocks import Record
 from airflow_batch.engine.loop.body import RECORDS, Body, BoundStage, Nested, tree_of
-from airflow_batch.engine.loop.bulk import BulkStage, OverGroup
+from airflow_batch.engine.loop.bulk import BulkStage, OverGroup, WaitingRecord
 from airflow_batch.engine.loop.into import IntoError
 from airflow_batch.engine.loop.partial import AddKeys, PartialLoop
 from airflow_batch.engine.loop.tracking import NOT_RECALLED
@@ -148,6 +147,7 @@ class _SectionWriter:
                 for stage in self._stages:
                     with self._for_accepted(stage):
                         self._stage(stage)
+                    self._tell_end(stage)
                 if ahead and bulk:
                     self._join_group(ahead, bulk, number)
                 else:
@@ -188,6 +188,7 @@ class _SectionWriter:
             self._line(f"{_tuple(self._carried())} = record.carried")
             self._line(f"{body.value}, {body.errors} = record.value, record.errors")
             self._line(f"{self._earlier[-1].locals['output']} = record.output")
+            self._tell_end(self._earlier[-1])
             yield
 
     def _outputs(self, stages: list[BoundStage]) -> list[str]:
@@ -244,9 +245,8 @@ class _SectionWriter:
 
     def _join_group(self, ahead: BoundStage, bulk: BulkStage, number: int) -> None:
         body = self._body
-        self._line(
-            f"record = {self._constant(Record)}(block, position, {body.value}, {_tuple(self._carried())}, before)"
-        )
+        fields = f"block, position, {body.value}, {_tuple(self._carried())}, before"
+        self._line(f"record = {self._constant(WaitingRecord)}({fields})")
         if body.is_tracked:
             self._line("record.tracked = tracked")
         with self._for_accepted(ahead):
@@ -278,10 +278,27 @@ class _SectionWriter:
     @contextmanager
     def _isolated(self, bound: BoundStage) -> Iterator[None]:
         """The stage's `when`, and the catch that makes an error this record's alone."""
-        with self._block("try:"), self._when(bound.when):
-            yield
+        with self._block("try:"):
+            self._ask(self._body.options.observer.stage_reached, bound)
+            with self._when(bound.when):
+                self._ask(self._body.options.observer.stage_beginning, bound)
+                yield
         with self._block("except Exception as error:"):
             self._note(bound, "error")
+
+    def _ask(self, hook: Callable[..., bool], bound: BoundStage) -> None:
+        """Tells an observer of the record, which it may stop."""
+        if bound.view:
+            view = self._program.value(bound.view)
+            with self._block(f"if not {self._constant(hook)}({self._constant(bound.stage)}, {view}):"):
+                self._finish(FILTERED)
+                self._line("continue")
+
+    def _tell_end(self, bound: BoundStage) -> None:
+        if bound.view:
+            body = self._body
+            facts = f"{body.index}, {body.value}, {bound.locals['output']}, {body.errors}"
+            self._line(f"{self._constant(body.options.observer.stage_ended)}({self._constant(bound.stage)}, {facts})")
 
     def _when(self, condition: Tree | None) -> AbstractContextManager[Any]:
         return nullcontext() if condition is None else self._block(f"if {self._program.test(condition)}:")
@@ -349,6 +366,8 @@ class _SectionWriter:
     def _note_reached(self, bound: BoundStage) -> None:
         """By this, people are told which stage a record is stuck in, or has been filtered by."""
         stages = self._body.loop.loop_stages
+        if not self._body.depth and bound.stage.has_effects:
+            self._line("block.touched[position] = 1")
         if not self._body.depth and bound.stage in stages[:255]:
             self._line(f"reached[position] = {stages.index(bound.stage) + 1}")
 
@@ -416,6 +435,7 @@ class _SectionWriter:
         for follower in bound.on_complete:
             with self._isolated(follower):
                 self._stage(follower, sets_value=False)
+            self._tell_end(follower)
 
     def _unpack_report(self, bound: BoundStage, *, can_run_again: bool) -> None:
         for member, name in bound.locals.items():

@@ -69,7 +69,9 @@ class NestedLoop:
         self, values: dict[str, Any], outer: tuple[Any, ...], outer_loop: RecordLoop, parent: TrackedRecord
     ) -> tuple[Report, BatchError | None]:
         body, started = self._body, time.monotonic()
-        config = ForEach.parse(values["config"])
+        stand_ins, written = body.runtime.stand_ins, ForEach.parse(values["config"])
+        config = stand_ins.config(body.loop, written)
+        config.items = stand_ins.items(body.loop, written.items, written)
         total, prefix = len(config.items), f"{key_of_seed(parent.seed)}:{body.loop.id}"
         limit = FailureLimit.of(config, total)
         new_list = body.runtime.lists.new_list if isinstance(config.items, LazyList) else PlainList

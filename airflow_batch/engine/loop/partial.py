@@ -31,7 +31,7 @@ class PartialLoop:
 
 def partial_loop(body: Body, pushdowns: Pushdowns) -> PartialLoop | None:
     """None if the loop or a pushdown needs whole records, or if calls take most of the loop's time anyway."""
-    if body.waits or body.is_tracked:
+    if body.waits or body.is_tracked or body.options.observer.follows_records:
         return None
     rewriter = _Rewriter(body)
     try:

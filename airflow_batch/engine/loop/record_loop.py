@@ -10,8 +10,8 @@ from itertools import takewhile
 from typing import Any, Protocol
 
 from airflow_batch.engine.calls.outages import RecordAbandoned
-from airflow_batch.engine.loop.blocks import Before, Errors, Record, RecordBlock
-from airflow_batch.engine.loop.bulk import Groups
+from airflow_batch.engine.loop.blocks import Before, Errors, RecordBlock
+from airflow_batch.engine.loop.bulk import Groups, WaitingRecord
 from airflow_batch.engine.loop.codegen import CompiledLoop
 from airflow_batch.engine.loop.ordering import KeyOrder
 from airflow_batch.engine.loop.tracking import TrackedRecord, key_of_seed
@@ -258,7 +258,7 @@ class RecordLoop:
                 for block in self.window:
                     block.reopen_after(index)
 
-    def _in_time(self, records: Iterable[Record]) -> Iterator[Record]:
+    def _in_time(self, records: Iterable[WaitingRecord]) -> Iterator[WaitingRecord]:
         """Leaves unprocessed those that come after the loop's end. One that has failed is still to be reported."""
         return (each for each in records if each.errors or each.block.start + each.position < self._last_index)
 
@@ -389,7 +389,7 @@ class RecordLoop:
     async def _hand_on(self) -> None:
         self.hand_on()
 
-    async def _run_group(self, groups: Groups, records: list[Record]) -> None:
+    async def _run_group(self, groups: Groups, records: list[WaitingRecord]) -> None:
         if self.stopped and (groups is self.groups[0] or self.compiled.sets_variables_ahead):
             records = list(self._in_time(records))
         if members := [record for record in records if record.joins]:
@@ -400,7 +400,7 @@ class RecordLoop:
                 raise
         groups.passed.extend(records)
 
-    def _fail(self, record: Record, stage_id: str, error: Exception) -> None:
+    def _fail(self, record: WaitingRecord, stage_id: str, error: Exception) -> None:
         record.errors = self.note(record.errors, stage_id, error, record.block, record.position, record.before)
 
 

@@ -1,17 +1,17 @@
 """Refuses a run while another one uses the same run id, watermark or memory."""
 
+import os
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from msgspec import Struct
 
+from airflow_batch.engine.run import Run
 from airflow_batch.engine.state.locks import LockedError, is_locked, locked
 from airflow_batch.engine.state.manifest import StoredRun, run_home
-from airflow_batch.engine.state.plans import latest_plan
-from airflow_batch.engine.state.progress import read_progress
-from airflow_batch.errors import BatchError
+from airflow_batch.errors import BatchError, StoreError
 from airflow_batch.pipeline import Pipeline
 from airflow_batch.store import Store, key_part
 
@@ -19,7 +19,7 @@ IsRunning = Callable[[str], bool]
 """Asks Airflow whether the DAG run with this id is under way."""
 
 QUIET_SECONDS = 300.0
-"""The command line cannot ask Airflow, and takes an unfinished run for ended once it has shown no sign for so long."""
+"""The command line cannot ask Airflow, and takes an unfinished run for ended once it has had no task for so long."""
 _HANDOVER_SECONDS = 2.5
 """The workers of a run that was killed take up to two seconds to commit and end."""
 
@@ -64,9 +64,16 @@ def running_locally(store: Store, pipeline: Pipeline, run_id: str) -> Iterator[N
         yield
 
 
-def note_airflow_task(run: StoredRun) -> None:
-    """Shows the command line that the run is under way."""
-    run.store.save(f"{run.home}/seen.json", time.time())
+@contextmanager
+def running_on_airflow(store: Store, pipeline: str, run_id: str) -> Iterator[None]:
+    """Held by each task of a run while it lives, however quiet it is, to show the command line that the run is on."""
+    with locked(store, f"{_lock_key(pipeline, run_id)}.tasks/{os.urandom(8).hex()}"):
+        try:
+            yield
+        finally:
+            with suppress(StoreError):
+                if store.get(f"{(home := run_home(pipeline, run_id))}/pin.json"):
+                    store.save(f"{home}/seen.json", time.time())
 
 
 def check_not_running_locally(store: Store, pipeline: str, run_id: str) -> None:
@@ -82,7 +89,7 @@ def check_not_running_locally(store: Store, pipeline: str, run_id: str) -> None:
 def claim(run: StoredRun, resource: str, what: str, is_running: IsRunning | None = None) -> None:
     """Takes a watermark or a memory for this run. No claim needs giving back, since it ends with its run."""
     store, manifest = run.store, run.manifest
-    key = f"claims/{key_part(manifest.pipeline)}/{key_part(resource)[-10:]}"
+    key = claim_key(key_part(manifest.pipeline), resource)
     with locked(store, f"{key}.lock"):
         holder = store.load(f"{key}.json", _Claim)
         if holder and holder.run_id == manifest.run_id:
@@ -92,7 +99,32 @@ def claim(run: StoredRun, resource: str, what: str, is_running: IsRunning | None
                 f"Run {holder.run_id!r} is under way and uses the same {what}, so both would do the same records. "
                 "Run this one again once that one has ended."
             )
+        if holder and (earlier := StoredRun.find(store, manifest.pipeline, holder.run_id)) and not earlier.end():
+            store.save(_lost_key(earlier), manifest.run_id, durable=True)
         store.save(f"{key}.json", _Claim(manifest.run_id, manifest.dag_run is not None))
+
+
+def claim_key(pipeline_part: str, resource: str) -> str:
+    return f"claims/{pipeline_part}/{key_part(resource)[-10:]}"
+
+
+def check_claim(run: Run) -> None:
+    """Stops a run that another one has taken for dead, and whose watermark or memory that one has claimed."""
+    if (run.pipeline.spec.watermark or run.pipeline.remembers) and (taker := run.store.load(_lost_key(run), str)):
+        raise BusyError(
+            f"Run {taker!r} has taken over this run's watermark or memory while this one was silent, so this one "
+            "stops. Redrive it once that run has ended."
+        )
+
+
+def regain_claims(run: Run) -> None:
+    """For a run that has just made its claims anew."""
+    if run.pipeline.spec.watermark or run.pipeline.remembers:
+        run.store.delete(_lost_key(run))
+
+
+def _lost_key(run: StoredRun) -> str:
+    return f"{run.folder}/lost.json"
 
 
 def _is_under_way(store: Store, pipeline: str, holder: _Claim, is_running: IsRunning | None) -> bool:
@@ -107,9 +139,10 @@ def _is_under_way(store: Store, pipeline: str, holder: _Claim, is_running: IsRun
 def _seems_to_run_on_airflow(run: StoredRun) -> bool:
     if run.manifest.dag_run is None or run.end():
         return False
-    plans = filter(None, (latest_plan(run.store, run.stage_folder(stage_id)) for stage_id in run.manifest.stages))
-    beats = [each.samples[-1][0] for plan in plans for each in read_progress(run.store, plan).values() if each.running]
-    return time.time() - max([run.store.load(f"{run.home}/seen.json", float) or 0, *beats]) < QUIET_SECONDS
+    store, key = run.store, _lock_key(run.manifest.pipeline, run.manifest.run_id)
+    if any(is_locked(store, f"{key}.tasks/{name.removesuffix('-leases')}") for name in store.names(f"{key}.tasks")):
+        return True
+    return time.time() - (store.load(f"{run.home}/seen.json", float) or 0) < QUIET_SECONDS
 
 
 def _check_same_file(path: str | None, pipeline: Pipeline, what: str) -> None:

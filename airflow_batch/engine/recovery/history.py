@@ -9,23 +9,22 @@ import heapq
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
-from itertools import chain, compress, repeat
+from itertools import chain, compress, dropwhile, repeat
 from operator import itemgetter
 from typing import Any
 
 from airflow_batch.engine.loop.blocks import RecordBlock
 from airflow_batch.engine.loop.keys import NullKeyError
-from airflow_batch.engine.state.journal import Commit, RangeState
+from airflow_batch.engine.state.journal import Commit, RangeState, read_range
+from airflow_batch.engine.state.manifest import StoredRun
 from airflow_batch.engine.state.nested_log import nested_work
-from airflow_batch.engine.state.plans import LoopPlan
+from airflow_batch.engine.state.plans import LoopPlan, latest_plan
 from airflow_batch.errors import BatchError
 from airflow_batch.lists.stored import StoredList, decode_block
 from airflow_batch.settings import MB
-from airflow_batch.stats import FILTERED, IN_OUTPUT, PENDING, SKIPPED, SUCCEEDED
+from airflow_batch.stats import FILTERED, IN_OUTPUT, NO_KEY, PENDING, SKIPPED, SUCCEEDED
 from airflow_batch.store import Store
 
-NO_KEY, KNOWN = b"!?"
-"""`KNOWN` is a record that is still to run, but has an entry."""
 _WITHOUT_ENTRY = bytes([PENDING, SKIPPED, NO_KEY])
 _NOT_PLAIN = re.compile(b"[^%s]" % re.escape(bytes([PENDING, SKIPPED])))
 _NOT_SKIPPED_FLAGS = bytes(mark != SKIPPED for mark in range(256))
@@ -43,16 +42,16 @@ def blocks_from(
     state: RangeState,
     start: int,
     decode: Callable[[bytes, bool], Sequence[Any]] = decode_block,
+    *,
+    with_results: bool = True,
 ) -> Iterator[RecordBlock]:
     """The items of a range from `start` on, with the outcomes of those that need not run filled in."""
     stop = plan.ranges[number].stop
-    sources = [source for layer in state.layers for source in _sources(store, layer, start)]
+    sources = [source for layer in state.layers for source in _sources(store, layer, start, with_results)]
     settled = heapq.merge(*sources, key=itemgetter(0))
     upcoming = next(settled, None)
     with ExitStack() as stack:
-        inheritance = (
-            stack.enter_context(closing(_Inheritance(store, plan, start))) if plan.marks or plan.inherited else None
-        )
+        inheritance = stack.enter_context(closing(_Inheritance(store, plan, plan.marks, start))) if plan.marks else None
         nested = stack.enter_context(nested_work(store, plan, number, start)) if plan.has_nested_loops else None
         for items in StoredList(store, plan.items).decoded(start, stop, decode):
             block = RecordBlock(start, items)
@@ -73,9 +72,8 @@ def blocks_from(
 class _Inheritance:
     """Reads a plan's marks and entries in step with its items."""
 
-    def __init__(self, store: Store, plan: LoopPlan, start: int) -> None:
-        self._store, self._plan = store, plan
-        self._marks = store.open(plan.marks) if plan.marks else None
+    def __init__(self, store: Store, plan: LoopPlan, key: str, start: int) -> None:
+        self._store, self._key, self._marks = store, key, store.open(key)
         skipped = sum(
             len(self._read(min(MB, start - at)).translate(None, _WITHOUT_ENTRY)) for at in range(0, start, MB)
         )
@@ -97,50 +95,58 @@ class _Inheritance:
                 block.results[position] = result
             elif result:
                 block.nested_work[position] = result
+        block.inherited = bytes(block.marks)
 
     def close(self) -> None:
         if self._marks:
             self._marks.close()
 
     def _read(self, count: int) -> bytes:
-        if self._plan.marks is None:
-            return bytes([KNOWN]) * count
         with self._store.guard():
             if self._marks is None or len(marks := self._marks.read(count)) < count:
-                raise self._store.missing(self._plan.marks)
+                raise self._store.missing(self._key)
         return marks
 
 
-def _sources(store: Store, commits: list[Commit], start: int) -> Iterator[Iterator[_Settled]]:
+def _sources(store: Store, commits: list[Commit], start: int, with_results: bool) -> Iterator[Iterator[_Settled]]:
     """Each in index order."""
     if commits and (stop := commits[-1].stop) > start:
-        yield (
-            each for commit in commits if commit.stop > start for each in _settled(store, commit) if each[0] >= start
-        )
+        settled = chain.from_iterable(_settled(store, each, with_results) for each in commits if each.stop > start)
+        yield dropwhile(lambda each: each[0] < start, settled)
     stop = max(start, commits[-1].stop if commits else 0)
     # There is at most a window of these, but in so many files that they cannot all be open at once.
     ahead = StoredList(store, (commit.ahead for commit in commits if commit.ahead_stop > stop))
     yield iter(sorted((each for each in ahead if each[0] >= stop), key=itemgetter(0)))
 
 
-def _settled(store: Store, commit: Commit) -> Iterator[_Settled]:
-    marks = store.get(commit.marks) if commit.marks else repeat(SUCCEEDED)
-    if marks is None:
-        raise store.missing(str(commit.marks))
-    results = chain(StoredList(store, [commit.output]), repeat(None))  # There are none without `collect_results`.
-    marked: Iterator[tuple[int, int]] = zip(range(commit.start, commit.stop), marks, strict=False)
-    if isinstance(marks, bytes):  # Most of a remembering loop's records are skipped.
-        marked = compress(marked, marks.translate(_NOT_SKIPPED_FLAGS))
-    for index, mark in marked:
-        result = next(results) if mark in IN_OUTPUT else None
-        if mark in (SUCCEEDED, FILTERED):
-            yield index, mark, result
+def _settled(store: Store, commit: Commit, with_results: bool) -> Iterator[_Settled]:
+    # There are no results without `collect_results`.
+    results = chain(StoredList(store, [commit.output] if with_results else []), repeat(None))
+    if commit.marks is None:
+        return zip(range(commit.start, commit.stop), repeat(SUCCEEDED), results, strict=False)
+    if (marks := store.get(commit.marks)) is None:
+        raise store.missing(commit.marks)
+    # Most of a remembering loop's records are skipped.
+    marked = compress(enumerate(marks, commit.start), marks.translate(_NOT_SKIPPED_FLAGS))
+    outcomes = ((index, mark, next(results) if mark in IN_OUTPUT else None) for index, mark in marked)
+    return (each for each in outcomes if each[1] in (SUCCEEDED, FILTERED))
 
 
 def latest_variables(plan: LoopPlan, states: list[RangeState]) -> tuple[int, dict[str, Any]]:
     """The last turn that these ranges have had at the variables, and how it left them."""
     turns = [(each.turn, each.variables) for state in states for each in state.all_commits() if each.variables]
     return max(reversed(turns), key=itemgetter(0), default=(0, plan.variables or {}))
+
+
+def failures_are_final(run: StoredRun, stage_id: str) -> bool:
+    """Failures that a loop tolerated cannot run after the records that followed them have changed its variables."""
+    outcome = run.last_outcome(stage_id)
+    if outcome is None or outcome.error or not outcome.failed_records or not outcome.member("variables", run.store):
+        return False
+    plan = latest_plan(run.store, run.stage_folder(stage_id))
+    # Commits hold variables only if the loop sets them.
+    states = [read_range(run.store, plan, 0)] if plan and plan.ranges else []
+    return any(commit.variables is not None for state in states for commit in state.all_commits())
 
 
 def were_results_kept(states: list[RangeState]) -> bool:

@@ -1,118 +1,221 @@
 """Gives a loop's new plan what it inherits from the run's earlier plans, and from other runs."""
 
-import logging
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
+from typing import Any
+
+from msgspec import Raw
 
 from airflow_batch.components.builtin.foreach import ForEach, Remember
-from airflow_batch.engine.recovery.claims import claim
-from airflow_batch.engine.recovery.history import check_results_were_kept, latest_variables
-from airflow_batch.engine.recovery.ledger import Ledger, read_head, sequence_of
-from airflow_batch.engine.recovery.matching import Earlier, Matcher
-from airflow_batch.engine.recovery.sharing import (
-    check_can_take_over,
-    memory_folder,
-    open_memory,
-    open_takeover,
-    takeover_folder,
-)
-from airflow_batch.engine.recovery.tables import open_tables
-from airflow_batch.engine.run import Run, body_trees
+from airflow_batch.engine.loop.keys import DuplicateKeyError, key_of
+from airflow_batch.engine.recovery.attempts import key_lines, own_attempts
+from airflow_batch.engine.recovery.history import RESULTS_NOT_KEPT, check_results_were_kept, latest_variables
+from airflow_batch.engine.recovery.ledger import Ledger, read_at
+from airflow_batch.engine.recovery.memories import Memory
+from airflow_batch.engine.run import Run
 from airflow_batch.engine.state.commits import StageCommits
 from airflow_batch.engine.state.plans import LoopPlan
-from airflow_batch.errors import plural
-from airflow_batch.expressions import references
+from airflow_batch.errors import BatchError, plural
+from airflow_batch.expressions.streams import item_at
+from airflow_batch.lists.stored import split_lines
+from airflow_batch.lists.writing import stored
 from airflow_batch.pipeline import Stage
+from airflow_batch.removals import check_removals
+from airflow_batch.services.matching.digests import digests, numbered
+from airflow_batch.services.matching.matcher import NO_ATTEMPTS, Matcher, Shared
+from airflow_batch.services.matching.tables import Tables, open_tables
+from airflow_batch.settings import MB
+from airflow_batch.stats import KNOWN, NO_KEY, PENDING, SKIPPED, SUCCEEDED
 
-log = logging.getLogger(__name__)
+_ADVICE = {
+    True: "No `key` is what it was either: write one that is the same for both, such as to_string(id).",
+    False: 'Give the loop a `key` that identifies an item, such as "key": "id", and redrive again.',
+}
 
 
-def inherit(run: Run, stage: Stage, config: ForEach, plan: LoopPlan, earlier: list[Earlier]) -> None:
-    """`earlier` has the latest plan first."""
-    if kept := next((each.plan for each in earlier if each.keeps_successes), None):
+def inherit(
+    run: Run, loop: Stage, config: ForEach, plan: LoopPlan, earlier: list[tuple[LoopPlan, bool]], memory: Memory | None
+) -> None:
+    """Fills in the plan's marks. The run's `earlier` plans, the latest first, each say whether their successes stay."""
+    if kept := next((each for each, keeps in earlier if keeps), None):
         commits = StageCommits.read(run.store, kept)
         if config.collect_results:
             check_results_were_kept(commits.ranges)
         plan.variables = latest_variables(kept, commits.ranges)[1] or None
         plan.inner_failures = commits.inner_failures + kept.inner_failures
-        log.info(
-            "Loop %r knows the records that have succeeded by their %s.", stage.id, "key" if plan.key else "content"
-        )
-    if config.memory:
-        _from_memory(run, stage, config, config.memory, plan, earlier)
-    else:
-        _from_earlier_work(run, stage, config, plan, earlier if kept or _uses_record_key(stage) else [])
-    if plan.dropped:
-        message = "Loop %r drops %s %s that had failed or not been run, and that its items no longer hold."
-        log.warning(message, stage.id, f"{plan.dropped:,}", plural("record", plan.dropped))
-
-
-def uses_memory(plan: LoopPlan) -> bool:
-    return bool(plan.ledger and plan.ledger.startswith("memory/"))
-
-
-def has_been_overtaken(run: Run, plan: LoopPlan) -> bool:
-    """Whether another run has used the loop's ledger since the plan was made, and may have done its records."""
-    if plan.ledger is None:
-        return False
-    head = read_head(run.store, plan.ledger)
-    return head.last_plan != plan.folder if head else uses_memory(plan)
-
-
-def _from_earlier_work(run: Run, stage: Stage, config: ForEach, plan: LoopPlan, earlier: list[Earlier]) -> None:
-    key, plan.ledger = config.formula("key"), takeover_folder(run, stage)
-    if plan.ledger and plan.has_effects and plan.count and not earlier:
-        check_can_take_over(run, plan.ledger)
     with ExitStack() as stack:
-        ledger = stack.enter_context(open_takeover(run, plan.ledger)) if plan.ledger else None
-        others = None
-        if ledger and not run.manifest.was_restarted:
-            ledger.absorb()
-            others = ledger if ledger.head.layers else None
-        if key or earlier or others:
+        ledger = stack.enter_context(memory.opened(plan.notes)) if memory else None
+        if plan.key or earlier or (ledger and ledger.head.has_attempts):
             tables = ledger.tables if ledger else stack.enter_context(open_tables(run.store))
-            matcher = Matcher(tables, plan, key, collects_results=config.collect_results)
-            if others:
-                log.info("The watermark was held back, so loop %r takes over what earlier runs have done.", stage.id)
-                _take_over(others, sequence_of(run), matcher, plan, earlier)
-            else:
-                matcher.match_redrive(earlier, None, guards_effects=plan.has_effects)
-        if ledger:
+            _Inheritance(run, loop, config, plan, tables).match(earlier, memory, ledger)
+        if memory and ledger:
+            plan.ledger, plan.newer_run = memory.folder, memory.newer.run_id if memory.newer else None
+            ledger.head.key = ledger.head.key if ledger.head.has_attempts else memory.key
             ledger.register(run, plan)
 
 
-def _take_over(ledger: Ledger, sequence: int, matcher: Matcher, plan: LoopPlan, earlier: list[Earlier]) -> None:
-    head, rows = ledger.head, ledger.to_take_over(sequence)
-    plan.variables = head.variables or plan.variables
-    has_new_items = matcher.match_redrive(earlier, rows, guards_effects=plan.has_effects)
-    plan.has_new_items = has_new_items or sequence in head.with_new_items
-    plan.is_subset = not (plan.has_new_items or matcher.holds_all_successes(rows))
+class _Inheritance:
+    """The steps of matching one plan, which all work on one set of tables."""
+
+    def __init__(self, run: Run, loop: Stage, config: ForEach, plan: LoopPlan, tables: Tables) -> None:
+        self._run, self._loop, self._config, self._plan, self._tables = run, loop, config, plan, tables
+        self._store, self._key, self._name = run.store, config.formula("key"), f"Loop {loop.id!r}"
+        self._items = plan.own_items(run.store)
+
+    def match(self, earlier: list[tuple[LoopPlan, bool]], memory: Memory | None, ledger: Ledger | None) -> None:
+        plan, tables, remember = self._plan, self._tables, self._config.memory
+        own = own_attempts(tables, earlier, self._key) if earlier else None
+        shared = self._shared(memory, ledger) if memory and ledger else Shared()
+        matcher = Matcher(tables, self._items, key_lines(self._key), own, shared, has_effects=plan.has_effects)
+        if self._key and (twins := matcher.twins(plan.count)):
+            raise DuplicateKeyError.of(key_of(item_at(self._items, twins[0]), self._key), *twins)
+        if earlier:
+            if plan.has_effects and not remember:
+                matcher.check_is_same_list(_ADVICE[self._key is not None])
+            self._note_vanished(matcher)
+        if memory and memory.newer and (skipped := plan.count - tables.count(matcher.matches, f"mark != {SKIPPED}")):
+            plan.notes.append(
+                f"{self._name} skips {_records(skipped)}, as run {memory.newer.run_id!r} is newer than this one, and "
+                "older data never overwrites newer."
+            )
+        self._restore_edited(matcher.matches)
+        rows = f"(FROM {matcher.matches})"
+        if remember and remember.removals:
+            removals = self._removals(matcher, shared, remember, is_old=bool(memory and memory.newer))
+            rows = f"(FROM {rows} UNION ALL BY NAME SELECT * EXCLUDE (item) FROM {removals})"
+        if self._key or ledger:
+            keys = [tables.make(f"SELECT idx, key, content FROM {rows}", compressed=False), matcher.skipped]
+            plan.keys = [tables.save(each, f"{plan.folder}/keys-{n}.parquet") for n, each in enumerate(keys) if each]
+        plan.skips_most = bool(matcher.skipped) and tables.count(rows) < plan.count // 4
+        plan.has_null_keys = tables.count(rows, f"mark = {NO_KEY}") > 0
+        self._write(rows, others=SKIPPED if matcher.skipped else PENDING)
+        if ledger and not (self._key or (memory and memory.newer)) and matcher.unknown():
+            # Without a key, a new item may be a row's next version. The old one must be sent again should it return.
+            ledger.replace(f"(FROM {shared.attempts} SEMI JOIN {matcher.keys} USING (key))")
+
+    def _shared(self, memory: Memory, ledger: Ledger) -> Shared:
+        plan, tables, remember, attempts = self._plan, self._tables, self._config.memory, ledger.attempts()
+        if attempts != NO_ATTEMPTS and not remember:
+            plan.variables = ledger.head.variables or plan.variables
+            plan.notes.append(f"The watermark was held back, so loop {self._loop.id!r} takes over earlier successes.")
+            if ledger.head.key != memory.key:
+                attempts = self._by_new_key(attempts)
+                if not memory.newer:
+                    ledger.head.key = memory.key
+                    ledger.replace(attempts)
+        when, is_newer_runs = read_at(tables, plan), "false"
+        if memory.newer and remember and remember.removals:
+            is_newer_runs = "true"
+        elif memory.newer and self._key:
+            keys = (f"SELECT key FROM {ledger.keys(each)}" for each in memory.newer_plans)
+            seen = " UNION ALL ".join([f"FROM {ledger.seen_by_newer(plan.age)}", *keys])
+            seen = tables.make(f"FROM ({seen}) WHERE key IS NOT NULL", compressed=False)
+            is_newer_runs = f"{when} <= {memory.newer.at} AND key IN (FROM {seen})"
+        return Shared(
+            attempts,
+            plan.age.start,
+            remembers=remember is not None,
+            skips_seen=bool(remember and remember.skip == "seen"),
+            needs_results=bool(remember and remember.results),
+            read_at=when,
+            is_newer_runs=is_newer_runs,
+        )
+
+    def _by_new_key(self, attempts: str) -> str:
+        """The attempts whose content is among the items, with the keys that the loop gives those now."""
+        items = digests(self._tables, self._items.lines(), key_lines(self._key))
+        items = items if self._key else numbered(items)
+        now = numbered(f"(SELECT idx, key AS new_key, content AS key FROM {items} WHERE key IS NOT NULL)")
+        before = numbered(f"(SELECT * REPLACE (content AS key) FROM {attempts})", "mark DESC")
+        return self._tables.make(
+            f"SELECT * EXCLUDE (idx, new_key) REPLACE (new_key AS key) FROM {before} JOIN {now} USING (key)"
+        )
+
+    def _note_vanished(self, matcher: Matcher) -> None:
+        # Without a key, a corrected item looks like a new one.
+        if (dropped := matcher.gone(PENDING) - (0 if self._key else matcher.unknown())) > 0:
+            self._plan.notes.append(
+                f"{self._name} drops {_records(dropped)} that had failed or not run, and that its items no longer hold."
+            )
+        if self._plan.has_effects and (lost := matcher.gone(SUCCEEDED)):
+            self._plan.notes.append(f"{self._name} had done {_records(lost)} that its items no longer hold.")
+
+    def _restore_edited(self, matches: str) -> None:
+        """Puts back the item that each success has run with, where its row has been edited since."""
+        plan, tables = self._plan, self._tables
+        if not (count := tables.count(matches, "original IS NOT NULL")):
+            return
+        query = f"SELECT idx, original FROM {matches} WHERE original IS NOT NULL ORDER BY idx"
+
+        def items() -> Iterator[Raw]:
+            originals = tables.rows(query)
+            upcoming = next(originals, None)
+            for index, line in enumerate(line for piece in self._items.lines() for line in split_lines(piece)):
+                if upcoming and upcoming[0] == index:
+                    line, upcoming = upcoming[1], next(originals, None)
+                yield Raw(line.rstrip(b"\n"))
+
+        plan.items = stored(items(), self._store, f"{plan.folder}/items").segments
+        plan.edited = stored((index for index, _ in tables.rows(query)), self._store, f"{plan.folder}/edited").segments
+        plan.notes.append(
+            f"{self._name} keeps {_records(count)} as they ran, although their rows have been edited since."
+        )
+
+    def _removals(self, matcher: Matcher, shared: Shared, remember: Remember, *, is_old: bool) -> str:
+        """Adds the keys that have vanished to the plan's items, and returns a table of them."""
+        plan, tables = self._plan, self._tables
+        # A record that an earlier stage has left out would be taken for one that has vanished.
+        reasons = [f"stage {each!r} has left out records that failed" for each in self._run.left_out_before(self._loop)]
+        reasons += ["some items have no key"] * bool(tables.count(matcher.matches, f"mark = {NO_KEY}"))
+        if reasons := ["a newer run has had the whole list"] if is_old else reasons:
+            plan.notes.append(f"{self._name} removes nothing, as {reasons[0]}.")
+        removals = matcher.removals(plan.count, may_remove=not reasons)
+        if count := tables.count(removals, f"mark = {PENDING}"):
+            total = tables.count(shared.attempts, f"change != 'removed' OR mark = {PENDING} OR run = {shared.run}")
+            setting = "remember.max_removed_percent"
+            check_removals(count, total, plan.count, remember.max_removed_percent, what="records", setting=setting)
+        items = (Raw(item) for (item,) in tables.rows(f"SELECT item FROM {removals} ORDER BY idx"))
+        removed = stored(items, self._store, f"{plan.folder}/items")
+        plan.items, plan.removed = [*plan.items, *removed.segments], len(removed)
+        return removals
+
+    def _write(self, rows: str, others: int) -> None:
+        """Stores the rows as the plan's marks and entries (see `history`). Items without a row are `others`."""
+        plan, is_told = self._plan, f"mark != {others} OR seed IS NOT NULL OR change IS NOT NULL"
+        if others == PENDING and not self._tables.count(rows, is_told):
+            return
+        pending = self._store.create(key := f"{plan.folder}/marks", durable=True)
+        marks, written = bytearray(), 0
+
+        def fill(stop: int) -> None:
+            nonlocal written
+            while (gap := min(stop - written - len(marks), MB)) > 0 or len(marks) > MB:
+                marks.extend(bytes([others]) * gap)
+                if len(marks) > MB:
+                    pending.write(bytes(marks))
+                    written += len(marks)
+                    marks.clear()
+
+        def entries() -> Iterable[list[Any]]:
+            query = f"SELECT idx, mark, seed, result, change FROM {rows} WHERE {is_told} ORDER BY idx"
+            for index, mark, seed, result, change in self._tables.rows(query):
+                fill(index)
+                if mark == SUCCEEDED and result is None and self._config.collect_results:
+                    raise BatchError(RESULTS_NOT_KEPT)
+                has_entry = mark not in (PENDING, SKIPPED, NO_KEY) or (mark == PENDING and (seed or change))
+                marks.append(KNOWN if has_entry and mark == PENDING else mark)
+                if has_entry:
+                    yield [seed, mark, result and Raw(result), *([change] if change else [])]
+
+        try:
+            plan.inherited, plan.marks = stored(entries(), self._store, f"{plan.folder}/inherited").segments, key
+            fill(plan.count)
+            pending.write(bytes(marks))
+            pending.publish()
+        except BaseException:
+            pending.discard()
+            raise
 
 
-def _from_memory(
-    run: Run, stage: Stage, config: ForEach, remember: Remember, plan: LoopPlan, earlier: list[Earlier]
-) -> None:
-    plan.ledger, sequence = memory_folder(run, stage, remember), sequence_of(run)
-    claim(run, plan.ledger, "memory")
-    with open_memory(run, stage, remember, plan.ledger) as memory:
-        matcher = Matcher(memory.tables, plan, config.formula("key"), collects_results=config.collect_results)
-        reason = _why_incomplete(run, stage) or (matcher.has_null_keys and "some items have no key")
-        if sequence < memory.head.latest_sequence:
-            reason = "a later run has seen newer items"
-        if remember.removals and reason:
-            log.warning("Loop %r removes nothing, as %s.", stage.id, reason)
-        matcher.match_memory(earlier, memory, remember, sequence, may_remove=not reason)
-        memory.register(run, plan)
-
-
-def _why_incomplete(run: Run, stage: Stage) -> str | None:
-    """A record that an earlier stage has left out would be taken for one that has vanished."""
-    for earlier in run.pipeline.upstream(stage):
-        outcome = run.outcome(earlier.id)
-        if outcome is None or outcome.error or outcome.failed_records or outcome.inner_failures:
-            return f"stage {earlier.id!r} has left out records that failed"
-    return None
-
-
-def _uses_record_key(stage: Stage) -> bool:
-    paths = (path for tree in filter(None, body_trees(stage)) for path in references(tree))
-    return any(path[:2] in (("record",), ("record", "key")) for path in paths)
+def _records(count: int) -> str:
+    return f"{count:,} {plural('record', count)}"

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from datetime import datetime
 
 from airflow_batch.durations import seconds
-from airflow_batch.engine.recovery.sharing import release
+from airflow_batch.engine.recovery.memories import release
 from airflow_batch.engine.state.manifest import StoredRun, runs_folder
 from airflow_batch.errors import StoreError
 from airflow_batch.settings import settings

@@ -60,30 +60,24 @@ def with_kept_pieces(
     if not (origins := gone | (frozen & before)):
         return surveyed, {}
 
-    stored = _stored_pieces(store, previous)
+    states = read_ranges(store, previous)
+    stored = previous.kept | {number: kept for state in states for number, kept in _pieces_in(state)}
+    done = (bounds for bounds, state in zip(previous.ranges, states, strict=True) if state.is_done)
+    were_read = {*stored, *(number for bounds in done for number in range(bounds.start, bounds.stop))}
     pieces: list[tuple[Piece, Kept | None]] = [
         (each, None) for each in surveyed if source.origin_of(each) not in origins
     ]
     for number, piece in enumerate(previous.pieces or []):
-        if (origin := source.origin_of(piece)) in origins and (stored is None or number in stored):
-            if edited or stored is None:
+        if (origin := source.origin_of(piece)) in origins and (number in were_read or origin in frozen):
+            if edited or number not in stored:
                 raise BatchError(
                     f"{origin} has been moved or rewritten since this run read it, and the stage must now read its "
                     "files again. Put that file back as it was, or restart the run to go on without its records."
                 )
             pieces.append((piece, stored[number]))
-    pieces.sort(key=lambda pair: source.origin_of(pair[0]) or "")
+    places = {origin: place for place, origin in enumerate(by_origin(source, previous))}
+    pieces.sort(key=lambda pair: places.get(source.origin_of(pair[0]), len(places)))
     return [piece for piece, _ in pieces], {number: kept for number, (_, kept) in enumerate(pieces) if kept}
-
-
-def _stored_pieces(store: Store, plan: SourcePlan) -> dict[int, Kept] | None:
-    """The pieces that were read to their end, or None if format 1 read them, which did not note where each ends."""
-    stored = dict(plan.kept)
-    for state in read_ranges(store, plan):
-        if any(commit.findings is None for commit in state.commits):
-            return None
-        stored |= _pieces_in(state)
-    return stored
 
 
 def _pieces_in(state: RangeState) -> Iterator[tuple[int, Kept]]:
@@ -93,7 +87,7 @@ def _pieces_in(state: RangeState) -> Iterator[tuple[int, Kept]]:
     findings: dict[int, dict[str, Any]] = defaultdict(dict)
     for commit in state.commits:
         output, failures = [*output, *filter(None, [commit.output])], [*failures, *filter(None, [commit.failures])]
-        for number, found in (commit.findings or {}).items():
+        for number, found in commit.findings.items():
             findings[number] = found | findings[number]
         for number, end in commit.piece_ends.items():
             yield number, Kept(output, failures, start - skipped, end - start, start.done, findings[number])

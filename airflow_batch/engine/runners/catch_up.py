@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from msgspec import Struct
 
-from airflow_batch.engine.recovery.planner import is_outdated
+from airflow_batch.engine.planner import is_outdated
 from airflow_batch.engine.run import Run
 from airflow_batch.engine.state.locks import locked
 from airflow_batch.errors import BatchError

@@ -3,17 +3,17 @@
 import logging
 import time
 from collections.abc import Callable, Collection
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
 from airflow_batch.engine import steps
+from airflow_batch.engine.planner import is_due, plan_redrive, stages_to_redrive
 from airflow_batch.engine.processes import CrashError, call_in_child, run_on_workers
-from airflow_batch.engine.recovery.planner import is_due, plan_redrive, stages_to_redrive
 from airflow_batch.engine.run import Run
 from airflow_batch.engine.runners.summaries import log_kept_and_due, log_stage
-from airflow_batch.engine.stages.base import Capacity, RangeResult, StageFailedError, failing_as, runner_class
+from airflow_batch.engine.stages.base import Capacity, StageFailedError, failing_as, runner_class
 from airflow_batch.engine.start import begin_redrive, claim_for, start_run
 from airflow_batch.engine.state.manifest import Schedule, StoredRun
 from airflow_batch.engine.state.outcomes import Outcome
@@ -26,9 +26,6 @@ log = logging.getLogger(__name__)
 
 _T = TypeVar("_T")
 _POLL_SECONDS = 1.0
-
-Watcher = Callable[[Run, Stage, Plan], AbstractContextManager[object]]
-"""Entered while a stage's ranges run."""
 
 
 def open_run(
@@ -74,19 +71,16 @@ def redriven(stored: StoredRun, pipeline: Pipeline, **of_airflow: Any) -> Run:
 class LocalRunner:
     run: Run
     workers: int = 1
-    watcher: Watcher = lambda run, stage, plan: nullcontext()
-    on_range: Callable[[Stage, RangeResult], None] = lambda stage, result: None
-    """Called after each range, in the process that ran it."""
     can_fork: bool = False
     """Whether the user's code runs in child processes, so that the run outlives a record that kills its process."""
-    before_stage: Callable[[Stage], None] = lambda stage: None
 
     def finish(self) -> Any:
         """Runs each stage that has not yet succeeded, and returns the run's result."""
         with self.run.store.exclusively(self.run.folder):
-            return self._finish()
+            return steps.finish(self.run, self.run_stages())
 
-    def _finish(self) -> Any:
+    def run_stages(self) -> str | None:
+        """Runs each stage that has not yet succeeded, and returns their errors."""
         run, stages = self.run, self.run.pipeline.stages
         to_do = run.pipeline.downstream({stage.id for stage in stages.values() if is_due(run, stage)})
         log_kept_and_due(run, to_do)
@@ -99,7 +93,7 @@ class LocalRunner:
                 ended = self._run_some(ready)
                 errors |= {stage_id: error for stage_id, error in ended.items() if error}
             to_do -= ended.keys()
-        return steps.finish(run, "\n".join(filter(None, errors.values())) or None)
+        return "\n".join(filter(None, errors.values())) or None
 
     def _is_blocked(self, stage: Stage, failed: Collection[str]) -> bool:
         if stage.completes and not ((loop := self.run.outcome(stage.completes)) and loop.report):
@@ -133,7 +127,7 @@ class LocalRunner:
         """Runs one stage whole, and returns its error, if it has one."""
         capacity = Capacity(ranges=self.workers, at_once=self.workers, can_fork=self.can_fork)
         started = time.monotonic()
-        self.before_stage(stage)
+        self.run.observer.stage_starting(stage)
         try:
             plan = self._patiently(stage, partial(steps.split, self.run, stage, capacity))
             broken = self._run_ranges(stage, plan, capacity) if plan.ranges else None
@@ -161,14 +155,14 @@ class LocalRunner:
         at_once = min(len(plan.ranges), self.workers, runner_class(stage).max_ranges_at_once(stage) or self.workers)
 
         def run_one(number: int) -> None:
-            self.on_range(stage, steps.run_range(self.run, stage, number, capacity))
+            steps.run_range(self.run, stage, number, capacity)
 
         try:
             run_on_workers(
                 run_one,
                 len(plan.ranges),
                 at_once,
-                partial(self.watcher, self.run, stage, plan),
+                partial(self.run.observer.while_ranges_run, stage),
                 isolated=self.can_fork and stage.runs_user_code,
             )
         except StageFailedError as error:

@@ -9,7 +9,7 @@ from typing import Any
 from msgspec import DecodeError
 
 from airflow_batch.engine.error_groups import shape_of
-from airflow_batch.engine.recovery.tables import key_digest, open_tables
+from airflow_batch.engine.recovery.attempts import key_digest
 from airflow_batch.engine.search.lines import Needle, pieces_from, values_at
 from airflow_batch.engine.search.ranged import RangedRecords
 from airflow_batch.engine.search.records import Probe, Record, Selection
@@ -18,6 +18,7 @@ from airflow_batch.engine.state.manifest import StoredRun
 from airflow_batch.engine.state.plans import LoopPlan
 from airflow_batch.errors import BatchError
 from airflow_batch.lists.stored import StoredList
+from airflow_batch.services.matching.tables import open_tables
 from airflow_batch.values import decode
 
 _ALL_LOCATED = 1000
@@ -32,13 +33,13 @@ class LoopRecords(RangedRecords):
 
     def indices_of_key(self, text: str) -> list[int]:
         """`7` may mean the text or the number, and `["de", 7]` a key of two parts."""
-        if self._plan.keys is None:
+        if not (self._plan.key and self._plan.keys):
             return []
         digests = [key_digest(text)]
         with suppress(DecodeError, RecursionError, BatchError):
             digests.append(key_digest(decode(text)))
         with open_tables(self._store) as tables:
-            query = f"SELECT idx FROM {tables.open(self._plan.keys)} WHERE key IN ({', '.join(digests)})"
+            query = f"SELECT idx FROM {tables.open_all(self._plan.keys)} WHERE key IN ({', '.join(digests)})"
             return sorted(index for (index,) in tables.rows(query))
 
     def page(self, selection: Selection, start: int, size: int) -> tuple[int, list[Record]]:
@@ -50,8 +51,9 @@ class LoopRecords(RangedRecords):
     def at(self, indices: list[int]) -> list[Record]:
         records = super().at(indices)
         items = values_at(self._items, (record.index for record in records))
+        edited = {index for index in StoredList(self._store, self._plan.edited) if index in items}
         for record in records:
-            record.item = items[record.index]
+            record.item, record.is_edited = items[record.index], record.index in edited
         return records
 
     def probes(self, needle: Needle, start: int) -> Iterator[Probe]:

@@ -35,6 +35,8 @@ class Record(Struct, omit_defaults=True):
     """How many records have failed in the loops and readers within it."""
     first_nested_failure: Failure | None = None
     is_removal: bool = False
+    is_edited: bool = False
+    """Its row has been edited since it succeeded. `item` is what it ran with."""
     range_number: int | None = None
 
     def add_failure(self, failure: Failure) -> None:

@@ -14,14 +14,13 @@ from typing import Any
 from msgspec import structs
 
 from airflow_batch.engine.error_groups import ErrorGroup, grouped
-from airflow_batch.engine.recovery.history import KNOWN, NO_KEY
 from airflow_batch.engine.search.failures import Failure, FailureFile
 from airflow_batch.engine.search.lines import values_at
 from airflow_batch.engine.state.commits import StageCommits, renumbered
 from airflow_batch.engine.state.journal import Commit
 from airflow_batch.engine.state.plans import LoopPlan
 from airflow_batch.lists.stored import Segment, StoredList
-from airflow_batch.stats import FAILED, IN_OUTPUT, PENDING, SKIPPED, SUCCEEDED, UNPROCESSED, Counts
+from airflow_batch.stats import FAILED, IN_OUTPUT, KNOWN, NO_KEY, PENDING, SKIPPED, SUCCEEDED, UNPROCESSED, Counts
 from airflow_batch.store import Store
 
 _STILL_TO_RUN = bytes.maketrans(bytes([PENDING, KNOWN, NO_KEY]), bytes([UNPROCESSED]) * 3)

@@ -5,18 +5,22 @@ import logging
 import pkgutil
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import ClassVar
 
+from airflow_batch.components.base import Component
 from airflow_batch.engine.messages import explain
-from airflow_batch.engine.run import Run
+from airflow_batch.engine.observer import NO_STAND_INS, StandIns
+from airflow_batch.engine.run import Run, trees_of
+from airflow_batch.engine.state.ages import milliseconds
 from airflow_batch.engine.state.outcomes import Attempt, Outcome
 from airflow_batch.engine.state.plans import Plan
 from airflow_batch.errors import TASK_ERRORS, BatchError, NotReadyError, StoreError
-from airflow_batch.expressions import is_true
+from airflow_batch.expressions import Tree, is_true
 from airflow_batch.pipeline import Stage
+from airflow_batch.pipeline.data_flow import sources_of, stages_read_by
 from airflow_batch.stats import Counts
 
 log = logging.getLogger(__name__)
@@ -65,7 +69,7 @@ class StageRunner(ABC):
 
     def __init__(self, run: Run, stage: Stage) -> None:
         self.run, self.stage, self.store = run, stage, run.store
-        self.folder = run.stage_folder(stage.id)
+        self.folder, self.name = run.stage_folder(stage.id), f"{self.noun.capitalize()} {stage.id!r}"
 
     @classmethod
     def max_ranges_at_once(cls, stage: Stage) -> int | None:
@@ -97,6 +101,9 @@ class StageRunner(ABC):
         """Whether something outside the run that the stage has read, such as a file, has been changed since."""
         return False
 
+    def settle(self) -> None:  # noqa: B027
+        """Called once the run has succeeded, and again if that was cut off. A source may now let go of its input."""
+
     def watching_for_own_changes(self) -> AbstractContextManager[object]:
         """Entered while a later stage with effects runs. What that changes of this stage's input is not new input."""
         return nullcontext()
@@ -107,20 +114,43 @@ class StageRunner(ABC):
         if loop and not loop.error and loop.member("stats", run.store) is None:
             log.info("Stage %r is skipped, as its loop %r was.", stage.id, stage.completes)
             return True
-        if stage.when is None or is_true(run.scope([stage.when]).evaluate(stage.when)):
-            return False
+        if not run.observer.stage_reached(stage, None):
+            return True
+        if (when := run.stand_ins.when(stage)) is None or is_true(run.scope([when]).evaluate(when)):
+            return not run.observer.stage_beginning(stage, None)
         log.info("Stage %r is skipped, as its `when` is false.", stage.id)
         return True
 
 
-def runner_class(stage: Stage) -> type[StageRunner]:
-    runner = stage.component.runner
+def runner_class(stage: Stage, stand_ins: StandIns = NO_STAND_INS) -> type[StageRunner]:
+    runner = Component.runner if stand_ins.of(stage).bind else stage.component.runner
     found: type[StageRunner] = pkgutil.resolve_name(runner) if isinstance(runner, str) else runner
     return found
 
 
 def runner_of(run: Run, stage: Stage) -> StageRunner:
-    return runner_class(stage)(run, stage)
+    return runner_class(stage, run.stand_ins)(run, stage)
+
+
+def live_sources(run: Run, trees: Sequence[Tree | None]) -> list[Stage]:
+    """The stages that feed these trees from a database or an API, and those between. None of them has effects."""
+
+    def only_reads(stage: Stage) -> bool:
+        return not (stage.has_effects or runner_class(stage).is_ranged)
+
+    live: dict[str, Stage] = {}
+    for stage in filter(only_reads, sources_of(run.pipeline, trees, only_reads)):
+        if stage.waits or live.keys() & stages_read_by(trees_of(stage)):
+            live[stage.id] = stage
+    return list(live.values())
+
+
+def time_of_reading(run: Run, trees: Sequence[Tree | None]) -> int:
+    """When these trees' data was read from a database or an API, in milliseconds. It is 0 if any of it is a file's."""
+    if any(runner_class(each).is_ranged for each in sources_of(run.pipeline, trees, lambda each: not each.has_effects)):
+        return 0
+    outcomes = (run.outcome(stage.id) for stage in live_sources(run, trees) if stage.waits)
+    return min((milliseconds(outcome.ended) for outcome in outcomes if outcome), default=0)
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import cached_property
 from hashlib import sha256
 from typing import Any, ClassVar
@@ -14,26 +15,25 @@ from airflow_batch.components.builtin.foreach import ForEach
 from airflow_batch.engine.calls.budgets import budget_error, spent_in
 from airflow_batch.engine.loop.limits import FailureLimit
 from airflow_batch.engine.recovery.crashes import supervised
-from airflow_batch.engine.recovery.history import check_results_were_kept, latest_variables
-from airflow_batch.engine.recovery.inheritance import has_been_overtaken, inherit, uses_memory
-from airflow_batch.engine.recovery.ledger import open_ledger
-from airflow_batch.engine.recovery.matching import Earlier
-from airflow_batch.engine.recovery.planner import failures_are_final
-from airflow_batch.engine.recovery.refresh import fresh_items, refreshed, stages_to_read_again
-from airflow_batch.engine.run import Run
+from airflow_batch.engine.recovery.decisions import Decision, StoredWork, WantedWork, decide, keeps_successes
+from airflow_batch.engine.recovery.history import check_results_were_kept, failures_are_final, latest_variables
+from airflow_batch.engine.recovery.inheritance import inherit
+from airflow_batch.engine.recovery.memories import Memory, settle
+from airflow_batch.engine.run import Run, body_trees
 from airflow_batch.engine.scope import Scope
-from airflow_batch.engine.stages.base import Capacity, RangeResult
+from airflow_batch.engine.stages.base import Capacity, RangeResult, live_sources, time_of_reading
 from airflow_batch.engine.stages.cutting import FEW_ITEMS, items_per_range
 from airflow_batch.engine.stages.loop_range import LoopRange
 from airflow_batch.engine.stages.ranged import RangedRunner
+from airflow_batch.engine.stages.refresh import fresh_items, refreshed
 from airflow_batch.engine.state.commits import StageCommits
 from airflow_batch.engine.state.journal import RangeState, has_been_tried, read_range, read_ranges
 from airflow_batch.engine.state.outcomes import Outcome
 from airflow_batch.engine.state.plans import LoopPlan, Range, new_plan_folder, plans_of
 from airflow_batch.errors import BatchError
-from airflow_batch.expressions import literal, struct
+from airflow_batch.expressions import literal, references, struct
 from airflow_batch.lists.stored import StoredList
-from airflow_batch.lists.writing import ListWriter, stored
+from airflow_batch.lists.writing import stored
 from airflow_batch.pipeline import Stage
 from airflow_batch.values import LazyList, blocks_of, encode_lines, to_text
 
@@ -64,14 +64,24 @@ class ForEachRunner(RangedRunner[LoopPlan]):
 
     @cached_property
     def config(self) -> ForEach:
+        return self.run.stand_ins.config(self.stage, self._written_config)
+
+    @cached_property
+    def _written_config(self) -> ForEach:
         """All but the items, which only a new plan should pay for."""
         tree = struct({name: tree for name, tree in self.stage.argument.members.items() if name != "items"})
         return ForEach.parse({"items": [], **self.run.scope([tree]).evaluate(tree)})
 
+    @cached_property
+    def memory(self) -> Memory | None:
+        return Memory.of(self.run, self.stage, self.config.memory)
+
     def make_plan(self, previous: LoopPlan | None, capacity: Capacity) -> LoopPlan:
         run, stage = self.run, self.stage
+        previous = None if previous is None or previous.skipped else previous
+        decision = decide(self._stored(previous) if previous else None, now := self._wanted(previous)).unless_refused()
         fingerprint, stage_ids = run.fingerprint(stage), [each.id for each in stage.loop_stages]
-        if previous and not previous.skipped and self.is_current(previous):
+        if previous and decision.stands:
             self._reopen(previous)
             return structs.replace(previous, fingerprint=fingerprint, stage_ids=stage_ids)
 
@@ -82,44 +92,37 @@ class ForEachRunner(RangedRunner[LoopPlan]):
             items_fingerprint=run.items_fingerprint(stage),
             items_were_given=self._given_items is not NOT_GIVEN or bool(previous and previous.items_were_given),
             has_effects=stage.has_effects,
-            body_fingerprint=run.body_fingerprint(stage),
+            body_fingerprint=now.body,
             stage_ids=stage_ids,
             has_nested_loops=any(each.loop_stages for each in stage.loop_stages),
             key=stage.written("key"),
+            notes=[decision.reason] if previous else [],
+            age=run.age,
+            read_at=time_of_reading(run, [stage.trees["items"]]),
         )
-        items = stored(self._items_after(previous, plan), self.store, f"{plan.folder}/items")
+        items = stored(self._items_after(previous, plan, decision), self.store, f"{plan.folder}/items")
         plan.items = [structs.replace(segment, folds={}, lists={}) for segment in items.segments]
         plan.columns = None if items.columns is None else dict(items.columns)
         plan.ranges = self._cut(items, capacity)
-        inherit(
-            run,
-            stage,
-            self.config,
-            plan,
-            [
-                Earlier(each, self._keeps_successes(each))
-                for each in plans_of(self.store, self.folder, LoopPlan)
-                if each.ranges
-            ],
-        )
+        plans = (each for each in plans_of(self.store, self.folder, LoopPlan) if each.ranges)
+        earlier = [(each, keeps_successes(_work_of(each), now)) for each in plans]
+        # Where no success stays, the earlier plans have only each record's `record.key` to hand on.
+        is_needed = any(keeps for _, keeps in earlier) or stage.has_effects or _reads(stage, ("record", "key"))
+        inherit(run, stage, self.config, plan, earlier if is_needed else [], self.memory)
+        for note in plan.notes:
+            log.log(logging.INFO if note == decision.reason else logging.WARNING, "%s", note)
         if plan.removed:
             plan.ranges.append(Range(len(items), plan.count, "removals"))
         plan.total = plan.count
         return plan
 
-    def is_current(self, plan: LoopPlan) -> bool:
-        unchanged = super().is_current(plan)
-        if plan.skipped:
-            return unchanged
-        if has_been_overtaken(self.run, plan) or self._must_refresh(plan):
-            return False
-        if not self._keeps_successes(plan) and (not unchanged or self._must_start_over(plan)):
-            return False
-        if not unchanged and not self._is_planned_alike(plan):
-            return False
-        if self._given_items is NOT_GIVEN and (unchanged or plan.items_were_given or self._has_same_source(plan)):
-            return True
-        return self._has_same_items(plan)
+    def decision(self, plan: LoopPlan) -> Decision:
+        return super().decision(plan) if plan.skipped else decide(self._stored(plan), self._wanted(plan))
+
+    def has_new_input(self) -> bool:
+        """What a newer run has done changes the output of a loop that only finds changes for the stages after it."""
+        plan = self.latest_plan() if self.stage.remembers and not self.stage.has_effects else None
+        return bool(plan and plan.ledger and self.memory and self.memory.newer and self.memory.has_overtaken(plan))
 
     def process(self, plan: LoopPlan, number: int, capacity: Capacity) -> RangeResult:
         if plan.generation != self.run.manifest.generation:
@@ -128,6 +131,10 @@ class ForEachRunner(RangedRunner[LoopPlan]):
         if capacity.can_fork and self._was_cut_off(plan, number):
             return supervised(loop_range.run, plan.ranges[number])
         return loop_range.run()
+
+    def settle(self) -> None:
+        if (self.stage.remembers or self.run.pipeline.spec.watermark) and (plan := self.latest_plan()):
+            settle(self.run, plan)
 
     def error_for(self, plan: LoopPlan, commits: StageCommits) -> BatchError | None:
         limit = FailureLimit.of(self.config, plan.count)
@@ -157,71 +164,78 @@ class ForEachRunner(RangedRunner[LoopPlan]):
     def _items(self) -> list[Any] | LazyList:
         if (items := self._given_items) is NOT_GIVEN:
             items = self.run.scope([tree := self.stage.trees["items"]]).evaluate(tree)
-        return _checked(items)
+        return _checked(self.run.stand_ins.items(self.stage, _checked(items), self._written_config))
 
-    def _items_after(self, previous: LoopPlan | None, plan: LoopPlan) -> Iterable[Any]:
-        """The previous plan's items stand while their source does, since some may have been refreshed."""
-        if not previous or previous.skipped or self._given_items is not NOT_GIVEN:
-            return self._items
-        if not (previous.items_were_given or self._has_same_source(previous)):
-            return self._items
-        items = previous.own_items(self.store)
-        if not (self._must_refresh(previous) and (formula := self.config.formula("key"))):
-            return items
-        log.info("Loop %r reads its failed records afresh.", self.stage.id)
-        fresh = _checked(fresh_items(self.run, self.stage, scratch := f"{plan.folder}/scratch"))
-        writer = ListWriter(self.store, f"{plan.folder}/items", may_inline=False)
-        writer.extend(refreshed(items, StageCommits.read(self.store, previous).failures, fresh, formula))
-        self.store.delete(scratch)
-        return writer.finish(items.columns)
-
-    def _must_refresh(self, plan: LoopPlan) -> bool:
-        generation = self.run.manifest.generation
-        if plan.generation == generation or self.stage.written("key") is None or not self._has_same_source(plan):
-            return False
-        states = read_ranges(self.store, plan) if stages_to_read_again(self.run, self.stage) else []
-        if self.stage.sets_variables and failures_are_final(self.run, self.stage.id):
-            return False
-        # Once a range of this generation has begun, the plan stays.
-        return any(state.counts.failed for state in states) and all(state.generation < generation for state in states)
-
-    def _keeps_successes(self, plan: LoopPlan) -> bool:
-        """Effects are never repeated. Other calls are repeated only for an edit, or to count variables anew."""
-        if plan.has_effects and (self.stage.has_effects or not plan.body_fingerprint):
-            return self.stage.waits
-        is_unedited = plan.body_fingerprint == self.run.body_fingerprint(self.stage)
-        return self.stage.waits and is_unedited and not self.stage.sets_variables
-
-    def _is_planned_alike(self, plan: LoopPlan) -> bool:
-        """Whether an edit has left alone the settings that a plan is made from."""
+    def _stored(self, plan: LoopPlan) -> StoredWork:
+        run, memory, states = self.run, self.memory, read_ranges(self.store, plan)
+        generation = run.manifest.generation
+        # Once a range has begun in this generation, its failures are this redrive's own.
+        is_untouched = plan.generation < generation and all(state.generation < generation for state in states)
         is_split = len(plan.ranges) > 1 and self.stage.written("ordered_by") is not None
-        has_nested = any(each.loop_stages for each in self.stage.loop_stages)
-        is_alike = (plan.key, plan.has_nested_loops) == (self.stage.written("key"), has_nested)
-        return is_alike and not is_split and not self.stage.remembers and not uses_memory(plan)
+        return replace(
+            _work_of(plan),
+            layout=None if is_split else (plan.key, plan.has_nested_loops, plan.ledger),
+            is_unfinished=any(map(self.is_unfinished, states)),
+            has_earlier_failures=is_untouched and any(state.counts.failed for state in states),
+            is_overtaken=bool(memory and memory.has_overtaken(plan)),
+        )
+
+    def _wanted(self, previous: LoopPlan | None) -> WantedWork:
+        run, stage, memory, key = self.run, self.stage, self.memory, self.stage.written("key")
+        items, newer = [stage.trees["items"]], memory.newer if memory else None
+        has_other_items = previous is not None and self._has_other_items(previous)
+        can_read_afresh = bool(previous and key and live_sources(run, items) and self._has_same_source(previous))
+        can_tell_newer = False
+        if memory and newer:
+            has_key = key is not None and all(
+                each.key and each.key.split() == key.split() for each in memory.newer_plans
+            )
+            can_tell_newer = has_key or time_of_reading(run, items) > newer.at or not (previous or self._items)
+        has_nested = any(each.loop_stages for each in stage.loop_stages)
+        has_clock = any(node.kind == "now" for tree in filter(None, body_trees(stage)) for node in tree.walk())
+        return WantedWork(
+            self.name,
+            run.fingerprint(stage),
+            run.body_fingerprint(stage),
+            # What a memory has settled depends on all of `remember`, so any edit to such a loop plans it anew.
+            layout=() if stage.remembers else (key, has_nested, memory and memory.folder),
+            has_effects=stage.has_effects,
+            is_repeatable=not (stage.waits or has_clock or _reads(stage, ("context", stage.written("index_variable")))),
+            sets_variables=stage.sets_variables,
+            has_other_items=has_other_items,
+            can_read_afresh=can_read_afresh and not (stage.sets_variables and failures_are_final(run, stage.id)),
+            newer_run=newer.run_id if newer else None,
+            can_tell_newer=can_tell_newer,
+        )
 
     def _has_same_source(self, plan: LoopPlan) -> bool:
-        if not plan.items_fingerprint:  # Format 1 had only the one fingerprint.
-            return super().is_current(plan)
         return plan.items_fingerprint == self.run.items_fingerprint(self.stage)
 
-    def _has_same_items(self, plan: LoopPlan) -> bool:
+    def _has_other_items(self, plan: LoopPlan) -> bool:
+        if self._given_items is NOT_GIVEN and (plan.items_were_given or self._has_same_source(plan)):
+            return False
         before, now = plan.own_items(self.store), self._items
-        if isinstance(now, StoredList) and [each.key for each in now.segments] == [
-            each.key for each in before.segments
-        ]:
-            return True
-        return len(before) == len(now) and _digest(before) == _digest(now)
+        if isinstance(now, StoredList) and [each.key for each in now.segments] == [x.key for x in before.segments]:
+            return False
+        return len(before) != len(now) or _digest(before) != _digest(now)
 
-    def _must_start_over(self, plan: LoopPlan) -> bool:
-        """Failed records cannot take their turn at the variables afterwards. Without effects, all can run again."""
-        states = read_ranges(self.store, plan) if self.stage.sets_variables else []
-        return any(state.counts.failed and state.generation < self.run.manifest.generation for state in states)
+    def _items_after(self, previous: LoopPlan | None, plan: LoopPlan, decision: Decision) -> Iterable[Any]:
+        """The previous plan's items stand if they cannot be worked out again: they were given, or read afresh."""
+        if previous is None or self._given_items is not NOT_GIVEN:
+            return self._items
+        if decision.reads_afresh and (key := self.config.formula("key")):
+            fresh = _checked(fresh_items(self.run, self.stage, scratch := f"{plan.folder}/scratch"))
+            items = refreshed(previous, stored(fresh, self.store, scratch), key, plan)
+            self.store.delete(scratch)
+            return items
+        is_live = self._has_same_source(previous) and live_sources(self.run, [self.stage.trees["items"]])
+        return previous.own_items(self.store) if previous.items_were_given or is_live else self._items
 
     def _reopen(self, plan: LoopPlan) -> None:
-        if plan.ledger:
-            with open_ledger(self.store, plan.ledger) as ledger:
-                if ledger.head.key or ledger.head.watermark:
-                    ledger.register(self.run, plan)
+        """A plan that another run has overtaken stands only if it has nothing left to run."""
+        if self.memory and not self.memory.has_overtaken(plan):
+            with self.memory.opened([]) as ledger:
+                ledger.register(self.run, plan)
 
     def _was_cut_off(self, plan: LoopPlan, number: int) -> bool:
         if not has_been_tried(self.store, plan, number):
@@ -231,8 +245,9 @@ class ForEachRunner(RangedRunner[LoopPlan]):
 
     def _cut(self, items: StoredList, capacity: Capacity) -> list[Range]:
         total, folder = len(items), self.run.pipeline.folder
+        called = (each for each in self.stage.family() if self.run.stand_ins.of(each).bind is None)
         has_hooks = total <= FEW_ITEMS and any(
-            each.component.has_hooks(each.spec.config, each.folder or folder) for each in self.stage.family()
+            each.component.has_hooks(each.spec.config, each.folder or folder) for each in called
         )
         step = items_per_range(self.stage, self.config, total, items.size, capacity, has_hooks)
         if step == 1 and "label" in self.stage.trees:
@@ -254,6 +269,15 @@ class ForEachRunner(RangedRunner[LoopPlan]):
     @cached_property
     def _label_scope(self) -> Scope:
         return self.run.scope([self.stage.trees["label"]])
+
+
+def _work_of(plan: LoopPlan) -> StoredWork:
+    return StoredWork(plan.fingerprint, plan.body_fingerprint, has_effects=plan.has_effects)
+
+
+def _reads(loop: Stage, wanted: tuple[str, str]) -> bool:
+    paths = (path for tree in filter(None, body_trees(loop)) for path in references(tree))
+    return any(path[:2] in (wanted[:1], wanted) for path in paths)
 
 
 def _checked(items: Any) -> list[Any] | LazyList:

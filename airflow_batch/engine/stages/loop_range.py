@@ -26,15 +26,20 @@ from airflow_batch.engine.loop.ordering import KeyOrder
 from airflow_batch.engine.loop.partial import PartialLoop, partial_loop
 from airflow_batch.engine.loop.record_loop import RecordLoop
 from airflow_batch.engine.messages import shown
+from airflow_batch.engine.recovery.claims import check_claim
 from airflow_batch.engine.recovery.crashes import Supervision
-from airflow_batch.engine.recovery.history import blocks_from, check_results_were_kept, latest_variables
-from airflow_batch.engine.recovery.planner import failures_are_final
+from airflow_batch.engine.recovery.history import (
+    blocks_from,
+    check_results_were_kept,
+    failures_are_final,
+    latest_variables,
+)
 from airflow_batch.engine.run import Run, body_trees
 from airflow_batch.engine.stages.base import Capacity, RangeResult
 from airflow_batch.engine.stages.range_writer import RangeWriter
 from airflow_batch.engine.state.checkpoints import Checkpointer
 from airflow_batch.engine.state.failure_counts import FailureCounts
-from airflow_batch.engine.state.journal import Journal, RangeState, intact, read_range, read_ranges
+from airflow_batch.engine.state.journal import Journal, RangeState, doubts_of, intact, read_range, read_ranges
 from airflow_batch.engine.state.nested_log import NestedLogWriter
 from airflow_batch.engine.state.plans import LoopPlan
 from airflow_batch.engine.state.progress import Progress, read_progress, reporting
@@ -74,11 +79,14 @@ class LoopRange:
         self._share = Share(number, tasks, at_once)
         self._waits: dict[str, str | None] = {}
         self._is_refused = False
+        self._notes_effects = plan.has_effects and plan.ledger is not None
 
     def run(self, supervision: Supervision | None = None) -> RangeResult:
         state = self._state_to_adopt()
         before, kept = state.counts, Counts()
         if not state.is_done and self._may_begin(state):
+            check_claim(self._run)
+            state.doubts = doubts_of(self._store, self._plan, self._number) if self._notes_effects else []
             journal = Journal.begin(self._store, self._plan, self._number, state, durable=self._stage.has_effects)
             try:
                 kept = self._run_records(journal, supervision)
@@ -146,20 +154,21 @@ class LoopRange:
     def _run_records(self, journal: Journal, supervision: Supervision | None) -> Counts:
         """Returns the counts of the records that were taken over without being run."""
         run, stage, config, plan, state = self._run, self._stage, self._config, self._plan, journal.state
-        scope = run.scope(body_trees(stage))
+        scope = run.scope([*body_trees(stage), *run.stand_ins.trees(stage)])
         lists = ListFactory(partial(ListWriter, self._store, f"{journal.data_folder}/scratch"))
         lists.has_long_lists = scope.has_long_lists
         contacts = Contacts(self._store, run.pipeline.name, stage, scope)
         outages = OutagePolicy(config.outage_timeout, lambda: self._has_succeeded(loop, writer), contacts.has_reached)
         sharing = Sharing(self._store, run.stage_folder(stage.id), len(plan.ranges) > 1, self._waits.__setitem__)
-        runtime = Runtime(run.pipeline.folder, lists, sharing, outages=outages)
+        runtime = Runtime(run.pipeline.folder, lists, sharing, outages=outages, stand_ins=run.stand_ins)
         nested_log = NestedLogWriter(self._store, plan, self._number, durable=journal.durable)
         options = BodyOptions(
             keeps_results=config.collect_results,
             is_supervised=supervision is not None,
             nested_log=nested_log,
-            seeds_by_index=run.manifest.format == 1,
+            seeds_by_index=run.manifest.seeds_by_index,
             columns=None if self._removes else plan.columns,
+            observer=run.observer,
         )
         body = Body(stage, scope, runtime, self._share.of(config.max_parallel) if config.parallel else 1, options)
         if not (runtime.lifecycle.pauses or runtime.lifecycle.buffers_to_the_end):
@@ -177,7 +186,8 @@ class LoopRange:
             size=self._bounds.stop - self._bounds.start,
             collects_results=config.collect_results,
             turn=turn,
-            allowed_failures=self._allowed_failures,
+            notes_effects=self._notes_effects,
+            allowed_failures=self._after_commit,
         )
         ordered_by = config.formula("ordered_by")
         failures = StoredList(self._store, (commit.failures for commit in state.commits))
@@ -205,13 +215,27 @@ class LoopRange:
                     self._is_refused = True
                     note_refusal(run, stage, refusal)
                 has_gaps = refusal and any(SUCCEEDED in block.marks[block.taken :] for block in loop.window)
-                if loop.stopped and (state.earlier or plan.marks or plan.inherited or has_gaps):
+                if loop.stopped and (state.earlier or plan.marks or has_gaps):
                     self._carry_over(state, writer, loop.named_variables())
         finally:
+            if self._notes_effects and not state.is_done:
+                self._note_stop(journal, loop, writer)
             writer.discard()
         if writer.out.counts.succeeded > writer.kept.succeeded:
             contacts.note_success()
         return writer.kept
+
+    def _after_commit(self) -> float:
+        """Returns how many of the range's records may fail now."""
+        check_claim(self._run)
+        return self._allowed_failures()
+
+    def _note_stop(self, journal: Journal, loop: RecordLoop, writer: RangeWriter) -> None:
+        commits = journal.state.commits
+        if loop.is_idle() and writer.out.position == (commits[-1].stop if commits else self._bounds.start):
+            places = ((block, range(block.taken, len(block.marks))) for block in loop.window)
+            with suppress(StoreError):
+                journal.note_stop([block.start + n for block, rest in places for n in rest if block.touched[n]])
 
     def _blocks(
         self, state: RangeState, start: int, on_fields: PartialLoop | None = None

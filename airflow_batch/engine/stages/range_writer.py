@@ -26,10 +26,15 @@ class RangeWriter:
         *,
         size: int,
         collects_results: bool,
+        notes_effects: bool,
         turn: int,
         allowed_failures: Callable[[], float],
     ) -> None:
-        """`size` is the range's number of records, and `turn` orders this try's variables after the earlier ones."""
+        """`size` is the range's number of records, and `turn` orders this try's variables after the earlier ones.
+
+        A loop that `notes_effects` commits which of its unsuccessful records have reached no stage with effects.
+        """
+        self._notes_effects = notes_effects
         self.out, self.is_writing = out, False
         self.kept = Counts()
         """The records that were taken over without being run."""
@@ -47,6 +52,8 @@ class RangeWriter:
             block.write_successes(first, last, self.out.output)
         self.out.add(len(marks), counts := Counts.of(marks), block.failures(first, last), marks)
         self._reached += block.stages[first:last]
+        self._touched += block.touched[first:last]
+        self._has_unsuccessful |= bool(counts.failed or counts.filtered)
         self._has_filtered |= bool(counts.filtered)
         if block.settled:
             self.kept += Counts.of(block.settled[first:last])
@@ -80,6 +87,7 @@ class RangeWriter:
             nested=self._nested.finish() if self._nested.count else None,
             nested_errors=self._nested_errors,
             reached=out.put(self._reached, "stages") if self._has_filtered else None,
+            touched=out.put(self._touched, "touched") if self._notes_effects and self._has_unsuccessful else None,
             stage_ids=[each.id for each in self._stage.loop_stages] if self._has_filtered else [],
             locations=[(stage, kind, message, where) for (stage, kind, where), message in list(self._locations.items())]
             if out.has_new_failures
@@ -98,6 +106,7 @@ class RangeWriter:
         self._nested, self._lasting_failures = self.out.new_writer(), 0
         self._nested_errors: list[ErrorGroup] = []
         self._reached, self._has_filtered = bytearray(), False
+        self._touched, self._has_unsuccessful = bytearray(), False
 
     def _take_nested(self, block: RecordBlock, first: int, last: int) -> None:
         for position in range(first, last):

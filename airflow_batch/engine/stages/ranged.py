@@ -7,6 +7,8 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 from airflow_batch.engine.calls.guards import check_report
 from airflow_batch.engine.calls.pacing import take_turn
+from airflow_batch.engine.recovery.claims import check_claim
+from airflow_batch.engine.recovery.decisions import Decision, StoredWork, WantedWork, decide
 from airflow_batch.engine.stages.base import Capacity, RangeResult, StageRunner, failing_as, fewer_collections, naming
 from airflow_batch.engine.state.commits import StageCommits
 from airflow_batch.engine.state.journal import RangeState, sweep
@@ -28,9 +30,9 @@ class RangedRunner(StageRunner, Generic[_Plan]):
     def make_plan(self, previous: _Plan | None, capacity: Capacity) -> _Plan:
         """The `previous` plan if its work still stands, or else a new one."""
 
-    def is_current(self, plan: _Plan) -> bool:
-        """Whether the work done under a plan still stands."""
-        return plan.fingerprint == self.run.fingerprint(self.stage)
+    def decision(self, plan: _Plan) -> Decision:
+        """What becomes of the work that was done under a plan."""
+        return decide(StoredWork(plan.fingerprint), WantedWork(self.name, self.run.fingerprint(self.stage)))
 
     @abstractmethod
     def process(self, plan: _Plan, number: int, capacity: Capacity) -> RangeResult:
@@ -58,6 +60,7 @@ class RangedRunner(StageRunner, Generic[_Plan]):
                 folder = new_plan_folder(self.store, self.folder)
                 plan = self.plan_type(folder, run.fingerprint(stage), time.time(), skipped=True)
             else:
+                check_claim(run)
                 take_turn(self.store, stage)
                 plan = self.make_plan(self.latest_plan(), capacity)
             plan.generation = run.manifest.generation
@@ -95,7 +98,8 @@ class RangedRunner(StageRunner, Generic[_Plan]):
                 outcome.error = str(error or broken or f"Stage {stage.id!r} failed: not all of its ranges finished.")
             outcome.failed_records, outcome.errors = commits.counts.failed, commits.errors
             report = self.report(plan, commits, outcome)
-            outcome.error = outcome.error or check_report(stage, run.scope, report)
+            if not outcome.error and run.stand_ins.of(stage).is_checked:
+                outcome.error = check_report(stage, run.scope, report)
             attempt.end(outcome, **report)
         self._log_summary(commits)
         for number in range(len(plan.ranges)):
@@ -110,7 +114,7 @@ class RangedRunner(StageRunner, Generic[_Plan]):
 
     def _is_outdated(self, plan: _Plan) -> bool:
         """Whether a clear that left out the split has changed the file, or rerun a stage, that the plan rests on."""
-        return plan.generation != self.run.manifest.generation and not self.is_current(plan)
+        return plan.generation != self.run.manifest.generation and not self.decision(plan).stands
 
     def _left_out(self, plan: _Plan, commits: StageCommits) -> list[int]:
         """The ranges that a clear has missed: those that had been skipped, and those with failures from before it."""

@@ -5,6 +5,7 @@ import time
 from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property, partial
 from itertools import accumulate, islice, pairwise
 from typing import Any, ClassVar
@@ -16,6 +17,7 @@ from airflow_batch.engine.calls.runtime import Runtime
 from airflow_batch.engine.loop import record_loop
 from airflow_batch.engine.loop.keys import content_digest
 from airflow_batch.engine.pushdown import pushdowns_for
+from airflow_batch.engine.recovery.decisions import Decision, StoredWork, WantedWork, decide
 from airflow_batch.engine.recovery.sources import SourcePlan, by_origin, kept_chunks, with_kept_pieces
 from airflow_batch.engine.run import trees_of
 from airflow_batch.engine.stages.base import Capacity, RangeResult
@@ -25,7 +27,7 @@ from airflow_batch.engine.state.commits import StageCommits
 from airflow_batch.engine.state.failure_counts import FailureCounts
 from airflow_batch.engine.state.journal import Journal, intact, read_ranges
 from airflow_batch.engine.state.outcomes import Outcome
-from airflow_batch.engine.state.plans import Plan, Range, new_plan_folder
+from airflow_batch.engine.state.plans import Plan, Range, new_plan_folder, plans_of
 from airflow_batch.engine.state.progress import Progress, reporting
 from airflow_batch.errors import BatchError
 from airflow_batch.formats.chunk import Chunk
@@ -46,9 +48,10 @@ class SourceRunner(RangedRunner[SourcePlan]):
     @cached_property
     def _bound(self) -> tuple[Source, StageContext]:
         scope = self.run.scope(trees_of(self.stage))
-        source = self.stage.component.parse(scope.evaluate(self.stage.argument))
+        context = Runtime(self.run.pipeline.folder, stand_ins=self.run.stand_ins).context(self.stage, scope)
+        source = self.stage.component.parse(scope.evaluate(context.argument))
         assert isinstance(source, Source)
-        return source, Runtime(self.run.pipeline.folder).context(self.stage, scope)
+        return source, context
 
     def make_plan(self, previous: SourcePlan | None, capacity: Capacity) -> SourcePlan:
         source, context = self._bound
@@ -56,7 +59,7 @@ class SourceRunner(RangedRunner[SourcePlan]):
         previous = None if previous is None or previous.skipped else previous
         edited = previous is not None and previous.fingerprint != fingerprint
         # What was read whole stands even if its files have since been moved away, as processed files often are.
-        if previous and not edited and self._was_read(previous) and not self._was_rewritten(previous):
+        if previous and self._was_read(previous) and self._decision(previous, looks_at_files=True).stands:
             return previous
         pieces = call_with_retries(partial(source.survey, context), self.stage.retry)
         plan = SourcePlan(new_plan_folder(self.store, self.folder), fingerprint, time.time(), pieces=pieces)
@@ -64,8 +67,9 @@ class SourceRunner(RangedRunner[SourcePlan]):
         outputs = [each.report["output"].digest for each in outcomes if "output" in each.report]
         plan.basis = content_digest([source.model_dump_json(), outputs])
         if previous:
+            frozen = self._frozen() | self._read_by_newer_runs(previous)
             plan.pieces, plan.kept = with_kept_pieces(
-                self.store, source, previous, pieces, self._frozen(), edited=edited and previous.basis != plan.basis
+                self.store, source, previous, pieces, frozen, edited=edited and previous.basis != plan.basis
             )
             if not edited and (previous.pieces, previous.kept.keys()) == (plan.pieces, plan.kept.keys()):
                 return previous
@@ -76,14 +80,13 @@ class SourceRunner(RangedRunner[SourcePlan]):
         pieces = plan.pieces or [] if isinstance(plan, SourcePlan) else []
         return 0 < len(pieces) <= _QUICK_PIECES and sum(piece.size for piece in pieces) <= _QUICK_BYTES
 
-    def is_current(self, plan: SourcePlan) -> bool:
+    def decision(self, plan: SourcePlan) -> Decision:
         # Within the generation that planned it, a source that changes is an error, and no reason to read it anew.
-        is_fresh = plan.generation == self.run.manifest.generation
-        return super().is_current(plan) and (is_fresh or not self._was_rewritten(plan))
+        return self._decision(plan, looks_at_files=plan.generation != self.run.manifest.generation)
 
     def has_new_input(self) -> bool:
         plan = self.latest_plan()
-        return plan is not None and not self.is_current(plan)
+        return plan is not None and not self.decision(plan).stands
 
     @contextmanager
     def watching_for_own_changes(self) -> Iterator[None]:
@@ -101,8 +104,6 @@ class SourceRunner(RangedRunner[SourcePlan]):
 
     def process(self, plan: SourcePlan, number: int, capacity: Capacity) -> RangeResult:
         state = intact(self.store, plan, number)
-        if not state.is_done and any(commit.findings is None for commit in state.commits):
-            state.commits = []  # Format 1 cut its chunks differently, so its bookmarks do not fit.
         before = state.counts
         if not state.is_done:
             state.generation = self.run.manifest.generation
@@ -113,13 +114,12 @@ class SourceRunner(RangedRunner[SourcePlan]):
         return RangeResult(state.counts, state.counts - before, error, stopped=not state.is_done)
 
     def error_for(self, plan: SourcePlan, commits: StageCommits) -> BatchError | None:
-        if error := self._bound[0].error_in(_findings(commits) or {}):
+        if error := self._bound[0].error_in(_findings(commits)):
             return BatchError(f"Stage {self.stage.id!r} failed: {error}")
         return self._too_many(commits.counts.failed, commits.failures)
 
     def report(self, plan: SourcePlan, commits: StageCommits, outcome: Outcome) -> dict[str, Any]:
-        counts, findings = commits.counts, _findings(commits)
-        columns = None if findings is None else self._bound[0].columns_of(findings)
+        counts, columns = commits.counts, self._bound[0].columns_of(_findings(commits))
         output = StoredList(self.store, commits.output.segments, columns)
         return {"output": output, "stats": counts.stats(counts.done, commits.elapsed), "failures": commits.failures}
 
@@ -134,8 +134,21 @@ class SourceRunner(RangedRunner[SourcePlan]):
         source, context = self._bound
         return {origin for origin, pieces in by_origin(source, plan).items() if source.was_rewritten(pieces, context)}
 
-    def _was_rewritten(self, plan: SourcePlan) -> bool:
-        return bool(plan.pieces and self._rewritten(plan) - self._frozen())
+    def _decision(self, plan: SourcePlan, *, looks_at_files: bool) -> Decision:
+        stored, now = StoredWork(plan.fingerprint), WantedWork(self.name, self.run.fingerprint(self.stage))
+        if looks_at_files and plan.pieces and decide(stored, now).stands:
+            rewritten = self._rewritten(plan) - self._frozen()
+            now = replace(now, has_other_items=bool(rewritten and rewritten - self._read_by_newer_runs(plan)))
+        return decide(stored, now)
+
+    def _read_by_newer_runs(self, plan: SourcePlan) -> set[str | None]:
+        """The plan's files of which a newer run has read another version. They are that run's now."""
+        source, folders = self._bound[0], (run.stage_folder(self.stage.id) for run in self.run.newer_runs())
+        own = by_origin(source, plan)
+        theirs = (by_origin(source, each) for folder in folders for each in plans_of(self.store, folder, SourcePlan))
+        return {origin for each in theirs for origin, pieces in each.items() if own.get(origin, pieces) != pieces} - {
+            None
+        }
 
     def _was_read(self, plan: SourcePlan) -> bool:
         return bool(plan.ranges) and all(state.is_done for state in read_ranges(self.store, plan))
@@ -200,14 +213,11 @@ class SourceRunner(RangedRunner[SourcePlan]):
             out.discard()
 
 
-def _findings(commits: StageCommits) -> dict[str, Any] | None:
-    """What all pieces have found, unless format 1 read some of them."""
+def _findings(commits: StageCommits) -> dict[str, Any]:
+    """What all pieces have found."""
     merged: dict[str, Any] = {}
-    for commit in (commit for state in commits.ranges for commit in state.commits):
-        if commit.findings is None:
-            return None
-        for found in commit.findings.values():
-            add_findings(merged, found)
+    for found in (found for state in commits.ranges for commit in state.commits for found in commit.findings.values()):
+        add_findings(merged, found)
     return merged
 
 

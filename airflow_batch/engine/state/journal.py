@@ -50,6 +50,8 @@ class Commit(Struct, omit_defaults=True):
     nested_errors: list[ErrorGroup] = []
     reached: str | None = None
     """If records were filtered: the key of a file with a byte for each, the place of its last stage, from 1."""
+    touched: str | None = None
+    """The key of a file with a byte for each record: 1 if it reached a stage with effects. If None, any may have."""
     stage_ids: list[str] = []
     """The stages that `reached` counts. An edit may change them while the plan stays."""
     locations: list[tuple[str, str, str, str]] = []
@@ -58,8 +60,8 @@ class Commit(Struct, omit_defaults=True):
     """A reader's next piece and chunk."""
     piece_ends: dict[int, Counts] = {}
     """A reader's pieces that ended in this commit, each with the range's counts at its end."""
-    findings: dict[int, dict[str, Any]] | None = None
-    """A reader's `Chunk.findings`, by piece. Only format 1 wrote a reader's commit without them."""
+    findings: dict[int, dict[str, Any]] = {}
+    """A reader's `Chunk.findings`, by piece."""
     ends_range: bool = False
     """No record of the range is left to run."""
 
@@ -71,7 +73,7 @@ class Commit(Struct, omit_defaults=True):
     def files(self) -> Iterator[tuple[str, int]]:
         for segment in filter(None, (self.output, self.failures, self.ahead, self.nested)):
             yield from segment.files()
-        yield from ((key, self.stop - self.start) for key in (self.marks, self.reached) if key)
+        yield from ((key, self.stop - self.start) for key in (self.marks, self.reached, self.touched) if key)
 
 
 class RangeState(Struct, omit_defaults=True):
@@ -80,6 +82,8 @@ class RangeState(Struct, omit_defaults=True):
     """Consecutive, from the start of the range."""
     earlier: list[list[Commit]] = []
     """The commits of each earlier generation, whose successes this one keeps."""
+    doubts: list[tuple[int, int]] = []
+    """The spans of records that earlier tries may have begun, and have not committed."""
 
     @property
     def counts(self) -> Counts:
@@ -123,6 +127,20 @@ def read_range(store: Store, plan: Plan, number: int) -> RangeState:
 
 def read_ranges(store: Store, plan: Plan) -> list[RangeState]:
     return [read_range(store, plan, number) for number in range(len(plan.ranges))]
+
+
+def doubts_of(store: Store, plan: Plan, number: int) -> list[tuple[int, int]]:
+    """The spans of a range's records whose end is unknown. A try that was killed may have begun any it had left."""
+    name, state = _latest_try(store, folder := _range_folder(plan, number))
+    if name is None or state.is_done:
+        return state.doubts
+    if (begun := store.load(f"{folder}/{name}/stopped.json", list[int])) is not None:
+        return [*state.doubts, *((index, index + 1) for index in begun)]
+    bounds = plan.ranges[number]
+    return [
+        *state.doubts,
+        (max([bounds.start, *(each.stop for each in state.commits if not each.has_gaps)]), bounds.stop),
+    ]
 
 
 def _latest_try(store: Store, folder: str) -> tuple[str | None, RangeState]:
@@ -172,6 +190,10 @@ class Journal:
     def check_is_latest(self) -> None:
         if self.store.names(self._folder)[-1:] != [self.name]:
             raise SupersededError("A later try has taken over this range, so this one stops.")
+
+    def note_stop(self, begun: list[int]) -> None:
+        """Says that this try has stopped short of the end, and has `begun` only these records beyond its commits."""
+        self.store.save(f"{self._folder}/{self.name}/stopped.json", begun)
 
     def append(self, commit: Commit) -> None:
         commits = self.state.commits

@@ -6,6 +6,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from airflow_batch.engine.state.ages import Age, milliseconds
 from airflow_batch.engine.state.outcomes import Attempt, Outcome, latest_outcome
 from airflow_batch.engine.state.previous import PreviousRun, note_end
 from airflow_batch.engine.state.watermarks import Watermark
@@ -69,15 +70,18 @@ class Manifest(Struct):
     input_digest: str = ""
     stages: dict[str, str] = {}
     """The component of each stage outside a loop, in the order in which they run."""
-    loops_with_effects: list[str] = []
-    format: int = 1
-    """The store's format when the run started. It keeps that format's fingerprints and record keys."""
+    unrepeatable: list[str] = []
+    """The stages that would repeat their effects under another id: loops with effects, and appends."""
+    first_started_at: str | None = None
+    """Of a run that has been restarted."""
     input_digests: dict[str, str] = {}
-    watermark_key: str | None = None
+    watermark_key: str = ""
     watermark_scope: str | None = None
+    """The digest of its value."""
     dag_run: DagRunKey | None = None
-    """None for a run of the command line, and in format 1."""
-    was_restarted: bool = False
+    """None unless a task of Airflow's has started or redriven the run."""
+    seeds_by_index: bool = False
+    """Whether the run makes a nested record's `record.key` from its index."""
     variables: dict[str, str | None] = {}
     """The Airflow Variables that the pipeline reads, save for the sensitive ones."""
     secret_input: SealedInput | None = None
@@ -124,6 +128,18 @@ class StoredRun:
     @property
     def folder(self) -> str:
         return f"{self.home}/{self.manifest.nonce}"
+
+    @property
+    def age(self) -> Age:
+        start = milliseconds(self.manifest.first_started_at or self.manifest.started_at)
+        end = self.manifest.schedule.data_interval_end
+        return Age(start, None if end is None else min(milliseconds(end), start))
+
+    def newer_runs(self) -> list["StoredRun"]:
+        """The pipeline's stored runs that are newer than this one. Finding them reads every run's manifest."""
+        folder = runs_folder(self.manifest.pipeline)
+        others = (StoredRun.at(self.store, f"{folder}/{name}") for name in self.store.names(folder))
+        return [other for other in others if other and other.age.is_newer_than(self.age)]
 
     @property
     def result_folder(self) -> str:

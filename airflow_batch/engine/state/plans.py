@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from itertools import accumulate
 from typing import Any, TypeVar, overload
 
-import msgspec
 from msgspec import Struct, field
 
 from airflow_batch.columns import Column
+from airflow_batch.engine.state.ages import Age
 from airflow_batch.engine.state.tries import next_name
 from airflow_batch.lists.stored import Segment, StoredList
 from airflow_batch.store import Store
@@ -51,24 +51,31 @@ class LoopPlan(Plan, omit_defaults=True):
     has_nested_loops: bool = False
     key: str | None = None
     """The loop's `key`, as written."""
-    keys: str | None = None
-    """The key of a Parquet file with the digests of each item's key and content."""
+    keys: list[str] = field(default_factory=list)
+    """The keys of the Parquet files that hold each item's `idx`, and the digests of its `key` and `content`."""
+    has_null_keys: bool = False
     marks: str | None = None
     """The key of a file with a byte for each item, which says what earlier work has settled (see `history`)."""
     inherited: list[Segment] = field(default_factory=list)
-    """An entry for each item whose byte in `marks` says so. In format 1, there is one for every item."""
+    """An entry for each item whose byte in `marks` says so."""
     skips_most: bool = False
     """Whether the memory skips so many of the items that it does not pay to decode them all."""
     removed: int = 0
     """How many of the items, at their end, are remembered ones that have vanished."""
-    dropped: int = 0
-    """How many failed or unprocessed records of the plan before are no longer among the items."""
+    edited: list[Segment] = field(default_factory=list)
+    """The indices of the successes whose rows have been edited since. Their items here are the ones that ran."""
+    notes: list[str] = field(default_factory=list)
+    """Sentences that tell people what was decided when the plan was made."""
     ledger: str | None = None
-    """The folder of the ledger through which the loop shares its successes with other runs."""
-    has_new_items: bool = False
-    """Whether it takes over from other runs behind a watermark, and has items that none of them has selected."""
-    is_subset: bool = False
-    """Whether it has no such items, and lacks some that those runs have done."""
+    """The folder of the ledger through which the loop shares its attempts with other runs."""
+    age: Age = Age(0)
+    """Its run's, for whoever reads the plan into that ledger."""
+    newer_run: str | None = None
+    """The id of a newer run that had used the ledger when the plan was made."""
+    read_at: int = 0
+    """When the items were read from a database or an API, in milliseconds. It is 0 for those of any other source."""
+    refreshed: str | None = None
+    """The key of a Parquet file with the `key` of each item that was read afresh when the plan was made."""
     variables: dict[str, Any] | None = None
     """The variables as the inherited successes left them."""
     inner_failures: int = 0
@@ -89,13 +96,6 @@ class LoopPlan(Plan, omit_defaults=True):
         return self.removed > 0 and number == len(self.ranges) - 1
 
 
-class _Format1Plan(Struct):
-    """Format 1 stored no `total`. A plan without pieces was a loop's, whose items give it."""
-
-    pieces: msgspec.Raw = msgspec.Raw()
-    items: list[Segment] = []
-
-
 _Plan = TypeVar("_Plan", bound=Plan)
 
 
@@ -114,10 +114,7 @@ def sweep_plans(store: Store, plan: Plan) -> None:
 def plans_of(store: Store, stage_folder: str, kind: type[_Plan]) -> Iterator[_Plan]:
     """The stage's plans, the one in force first."""
     for name in reversed(store.names(f"{stage_folder}/plans")):
-        if (data := store.get(key := f"{stage_folder}/plans/{name}/plan.json")) is not None:
-            plan = store.parse(key, data, kind)
-            if plan.total is None and not (older := store.parse(key, data, _Format1Plan)).pieces and older.items:
-                plan.total = sum(segment.count for segment in older.items)
+        if plan := store.load(f"{stage_folder}/plans/{name}/plan.json", kind):
             yield plan
 
 

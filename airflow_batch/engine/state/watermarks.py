@@ -5,15 +5,27 @@ from typing import Any
 
 from msgspec import Struct, structs
 
+from airflow_batch.engine.state.ages import Use
 from airflow_batch.store import Store, key_part
 
 
 class Owner(Struct, omit_defaults=True):
-    """Whose a watermark or a memory is, so that runs with another input do not use it by mistake."""
+    """What has made a watermark or a memory, as digests. What is not known here belongs to the next run."""
 
     scope: str | None = None
-    inputs: dict[str, str] | None = None
-    """The digests of the input of the run that last changed it, if they are known."""
+    values: dict[str, str] = {}
+    """The inputs and Variables that count, by their paths, such as `var.shop`."""
+    stages: dict[str, str] | None = None
+    given: dict[str, str] = {}
+    """All the run's inputs and Variables, of which a `scope` that is added later may read any."""
+
+    def differences(self, now: "Owner") -> tuple[list[str], list[str]]:
+        """The paths of the values that differ `now`, and the ids of the stages that do."""
+        values = [path for path, digest in now.values.items() if self.values.get(path, digest) != digest]
+        if self.stages is None or now.stages is None or list(self.stages.values()) == list(now.stages.values()):
+            return values, []
+        edited = [name for name, digest in now.stages.items() if digest not in self.stages.values()]
+        return values, edited or sorted(self.stages.keys() ^ now.stages.keys()) or list(now.stages)[:-1]
 
 
 class Watermark(Struct, omit_defaults=True):
@@ -21,21 +33,15 @@ class Watermark(Struct, omit_defaults=True):
     revision: str
     """New with every write, so that a run can tell whether the watermark is still the one that it started with."""
     owner: Owner | None = None
-    moved_by: str | None = None
-    """The id of the run that last moved it, unless it was set by hand."""
-    read_at: float = 0
-    """When that run had read its rows."""
-    continues: str | None = None
-    """Set if a run has moved it past only some of the rows that another one has done: the `series` before."""
-
-    @property
-    def series(self) -> str:
-        """The runs that start within one series take over each other's successes."""
-        return self.revision if self.continues is None else self.continues
+    moved: Use | None = None
+    """The run that last moved it, unless it was set by hand."""
+    series: str = ""
+    """New whenever it is set by hand. Only runs that start within one series take over each other's successes."""
 
 
 def watermark_key(pipeline: str, scope: str | None = None) -> str:
-    return f"watermarks/{key_part(pipeline)}" + (".json" if scope is None else f"/{key_part(scope)}.json")
+    """`scope` is the digest of the scope's value, here and below."""
+    return f"watermarks/{key_part(pipeline)}" + (".json" if scope is None else f"/{scope}.json")
 
 
 def key_of_scope(store: Store, pipeline: str, scope: str | None) -> str:
@@ -49,13 +55,10 @@ def read_watermark(store: Store, pipeline: str, initial: Any, scope: str | None 
 
 
 def write_watermark(store: Store, pipeline: str, value: Any, scope: str | None = None) -> None:
-    """Sets it by hand."""
-    current = read_watermark(store, pipeline, None, scope)
-    save_watermark(
-        store,
-        key_of_scope(store, pipeline, scope),
-        structs.replace(current, value=value, moved_by=None, continues=None),
-    )
+    """Sets it by hand, after which it belongs to the next run that uses it."""
+    owner = read_watermark(store, pipeline, None, scope).owner
+    owner = owner and Owner(owner.scope, given=owner.given)
+    save_watermark(store, key_of_scope(store, pipeline, scope), Watermark(value, "", owner, None, os.urandom(8).hex()))
 
 
 def save_watermark(store: Store, key: str, watermark: Watermark) -> None:

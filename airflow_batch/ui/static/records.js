@@ -65,11 +65,11 @@ export function recordTable(label, records, { isOfGroup = false, namesStages = f
 
 const viewOf = (record) => state.run.stages.find(({ status }) => status.id === record.of);
 
-function outcomeOf({ outcome, stage, of, is_removal }) {
+function outcomeOf({ outcome, stage, of, is_removal, is_edited }) {
   const preposition = stage && stage !== of && PREPOSITIONS[outcome];
   return [
     badge(outcome),
-    is_removal ? `removal ${outcome}` : outcome,
+    is_removal ? `removal ${outcome}` : is_edited ? `${outcome}, row edited since` : outcome,
     preposition && [h("span", { class: "muted" }, preposition), stage],
     outcome === "skipped" && h("span", { class: "muted" }, ", as an earlier run has done it"),
   ];

@@ -2,29 +2,34 @@
 
 Before it commits, a load saves the records that it has added to a file in the work store. It writes that file's name
 to a table of receipts, in the same transaction as the rows. A later load of the same run leaves out the records of
-each file that has a receipt. It knows them by their content, so its list may have grown or changed its order since.
+each file that has a receipt. It matches them as a loop does, so its list may have grown or changed its order since.
 """
 
 import os
-import sqlite3
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
-from hashlib import blake2b, sha256
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from hashlib import sha256
 from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy.exc import IntegrityError
 
 from airflow_batch.errors import StoreError
+from airflow_batch.services.matching.digests import digests, numbered
+from airflow_batch.services.matching.matcher import NO_ATTEMPTS, Matcher
+from airflow_batch.services.matching.tables import Tables, open_tables
 from airflow_batch.services.sql.database import Database
 from airflow_batch.services.sql.errors import SqlConflictError, SqlError
+from airflow_batch.settings import MB
+from airflow_batch.stats import PENDING, SUCCEEDED
 from airflow_batch.store import PendingFile, Store
 from airflow_batch.store.base import key_part
-from airflow_batch.values import Encoder
+from airflow_batch.values import LazyList, blocks_of, encode_lines
 
 RECEIPTS = "_airflow_batch_loads"
 
-_encode_sorted = Encoder(order="sorted").encode_lines
+_REFUSED = ".refused"
+"""Ends the name of the file with the records that a load has left out, which may be mended and so look new."""
 
 
 class AppendLog:
@@ -63,64 +68,85 @@ class AppendLog:
         self._store.delete(self._folder)
 
     @contextmanager
-    def entry(self, connection: sa.Connection) -> Iterator["Entry"]:
-        """The transaction must commit only after this has ended."""
+    def entry(self, connection: sa.Connection, records: list[Any] | LazyList) -> Iterator["Entry"]:
+        """For a load of these `records`. The transaction must commit only after this has ended."""
         receipts, receipt = self._receipts, os.urandom(16).hex()
-        earlier = connection.scalars(sa.select(receipts.c.receipt).where(receipts.c.load_id == self._load)).all()
+        query = sa.select(receipts.c.receipt).where(receipts.c.load_id == self._load).order_by(receipts.c.load_number)
+        earlier = connection.scalars(query).all()
         try:
             # An earlier attempt that was given up for dead may still be running. Only one of the two gets this number.
             connection.execute(receipts.insert().values(load_id=self._load, load_number=len(earlier), receipt=receipt))
         except IntegrityError:
             raise SqlConflictError("Another attempt of this stage has loaded the table meanwhile.") from None
         kept = set(self._store.names(self._folder))
-        pending = self._store.create(f"{self._folder}/{receipt}", durable=True)
+        files = [self._store.create(f"{self._folder}/{receipt}{end}", durable=True) for end in ("", _REFUSED)]
         try:
-            # A database without a name is a temporary file, so memory stays flat.
-            with closing(sqlite3.connect("")) as counts:
-                yield Entry(self._key, pending, self._counted(counts, [name for name in earlier if name in kept]))
-            pending.publish()
+            with ExitStack() as stack:
+                added: Iterator[int] = iter(())
+                if names := [name for name in earlier if name in kept]:
+                    tables = stack.enter_context(open_tables(self._store))
+                    added = stack.enter_context(closing(self._added(tables, names, records)))
+                yield Entry(self._key, files[0], files[1], added)
+            for file in reversed(files):
+                file.publish()
         except BaseException:
-            with suppress(StoreError):
-                pending.discard()
+            for file in files:
+                with suppress(StoreError):
+                    file.discard()
             raise
 
-    def _counted(self, counts: sqlite3.Connection, receipts: list[str]) -> sqlite3.Connection | None:
-        if not receipts:
-            return None
-        counts.execute("CREATE TABLE added (digest BLOB PRIMARY KEY, times INTEGER) WITHOUT ROWID")
-        for receipt in receipts:
-            if (file := self._store.open(key := f"{self._folder}/{receipt}")) is None:
-                raise self._store.missing(key)
-            with self._store.guard(), file:
-                counts.executemany(
-                    "INSERT INTO added VALUES (?, 1) ON CONFLICT (digest) DO UPDATE SET times = times + 1",
-                    map(_digest, file),
-                )
-        return counts
+    def _added(self, tables: Tables, receipts: list[str], records: list[Any] | LazyList) -> Generator[int, None, None]:
+        """The rising indices of the records that those loads have added. One that they added twice matches twice."""
+
+        def attempts(mark: int, names: list[str]) -> str:
+            rows = digests(tables, (lines for name in names for lines in self._lines_of(name)), None)
+            return f"SELECT *, {mark} AS mark, 'added' AS change, true AS is_latest FROM {rows}"
+
+        refused = [name] if (name := receipts[-1] + _REFUSED) in self._store.names(self._folder) else []
+        both = f"({attempts(SUCCEEDED, receipts)} UNION ALL {attempts(PENDING, refused)})"
+        own = f"(FROM {numbered(both, 'mark DESC')} UNION ALL BY NAME FROM {NO_ATTEMPTS})"
+        matcher = Matcher(tables, _Identities(records, self._key), None, tables.make(f"FROM {own}"))
+        matcher.check_is_same_list("Undo the edit, or drop the rows' table if it is to be loaded anew.")
+        rows = tables.rows(f"SELECT idx FROM {matcher.matches} WHERE mark = {SUCCEEDED} ORDER BY idx")
+        return (index for (index,) in rows)
+
+    def _lines_of(self, name: str) -> Iterator[bytes]:
+        if (file := self._store.open(key := f"{self._folder}/{name}")) is None:
+            raise self._store.missing(key)
+        with self._store.guard(), file:
+            while lines := file.read(MB) + file.readline():
+                yield lines
 
 
 class Entry:
     """One load's part of the log."""
 
-    def __init__(self, key: Sequence[str], file: PendingFile, earlier: sqlite3.Connection | None) -> None:
-        self._key, self._file, self._earlier = key, file, earlier
+    def __init__(self, key: Sequence[str], added: PendingFile, refused: PendingFile, earlier: Iterator[int]) -> None:
+        self._key, self._added, self._refused, self._earlier = key, added, refused, earlier
+        self._upcoming = next(earlier, None)
 
-    def added_before(self, records: list[Any]) -> list[int]:
-        """The positions of those that an earlier load has added. A record that it added twice matches twice."""
-        if self._earlier is None:
-            return []
-        take = "UPDATE added SET times = times - 1 WHERE digest = ? AND times > 0"
-        lines = self._lines(records).splitlines(keepends=True)
-        return [position for position, line in enumerate(lines) if self._earlier.execute(take, _digest(line)).rowcount]
+    def added_before(self, start: int, stop: int) -> Iterator[int]:
+        """Of the next records, from `start` to `stop`, the positions of those that an earlier load has added."""
+        while self._upcoming is not None and self._upcoming < stop:
+            yield self._upcoming - start
+            self._upcoming = next(self._earlier, None)
 
     def add(self, records: list[Any]) -> None:
-        self._file.write(self._lines(records))
+        self._added.write(encode_lines(_identities(records, self._key)))
 
-    def _lines(self, records: list[Any]) -> bytes:
-        if self._key:
-            records = [list(map(record.get, self._key)) if type(record) is dict else record for record in records]
-        return _encode_sorted(records)
+    def refuse(self, record: Any) -> None:
+        self._refused.write(encode_lines(_identities([record], self._key)))
 
 
-def _digest(line: bytes) -> tuple[bytes]:
-    return (blake2b(line, digest_size=16).digest(),)
+class _Identities(LazyList):
+    """What each record is known by."""
+
+    def __init__(self, records: list[Any] | LazyList, key: Sequence[str]) -> None:
+        self._records, self._key = records, key
+
+    def blocks(self) -> Iterator[list[Any]]:
+        return (_identities(block, self._key) for block in blocks_of(self._records))
+
+
+def _identities(records: list[Any], key: Sequence[str]) -> list[Any]:
+    return [list(map(each.get, key)) if type(each) is dict else each for each in records] if key else records

@@ -121,7 +121,7 @@ class Load(Generic[Failures]):
             failures.extend(map(self.failure, refusals))
 
         append_log = self.append_log if columns else None
-        with append_log.entry(transaction.connection) if append_log else nullcontext() as entry:
+        with append_log.entry(transaction.connection, self.data.records) if append_log else nullcontext() as entry:
             sender.send_all(write, entry, refused)
         if replaced:  # Rows may have failed, or have shared a key.
             self._check_shrinking(table, replaced, table.count())

@@ -107,7 +107,7 @@ class Sender:
             columns = self._fitted(records, list(self._fitters), problems)
             rows = _Rows(range(self._read, self._read + len(records)), records, columns)
             self._read += len(records)
-            skipped = set(self._entry.added_before(list(records))) if self._entry else set()
+            skipped = set(self._entry.added_before(self._read - len(records), self._read)) if self._entry else set()
             if not self._added_before and (sample := sorted(skipped - problems.keys())[:_SAMPLE]):
                 self._added_before = rows.at(sample)
             for position in sorted(problems.keys() - skipped):
@@ -189,6 +189,8 @@ class Sender:
         self._refusals.append(refusal := Refusal(index, record, error.with_traceback(None)))
         self._first_refusals = [*self._first_refusals, refusal][:5]
         self._refused += 1
+        if self._entry:
+            self._entry.refuse(record)
         if self._refused > self._load.max_refused:
             listed = "".join(f"\n  record {each.index}: {each.error}" for each in self._first_refusals)
             outcome = "nothing was loaded" if self._can_roll_back else "the load was stopped"

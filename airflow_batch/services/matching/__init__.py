@@ -1,0 +1,1 @@
+"""Matches a list of any length with earlier work on it, in DuckDB."""
