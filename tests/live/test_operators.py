@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import sqlite3
+import subprocess
 from contextlib import closing
 
 import pytest
@@ -44,6 +45,13 @@ from airflow_batch import ForEachOperator
 with DAG("over-operator", default_args={"output_processor": int}):
     args = {"bash_command": 'echo "$N"', "env": {"N": "{{ context.item }}"}}
     ForEachOperator.over("echo", items=list(range(300)), operator=BashOperator, args=args, items_per_task=300)
+"""
+IN_PROCESS = """
+from airflow.sdk import DAG, Variable
+from airflow_batch import ForEachOperator
+
+with DAG("in-process"):
+    ForEachOperator.over("read", items=["local"] * 30, handler=lambda key: Variable.get(key), parallel=True)
 """
 CHILD = """
 from airflow.sdk import DAG, task
@@ -112,6 +120,16 @@ def test_over_takes_an_operator_and_its_log_stays_short(airflow):
     assert run.wait() == "success", run.log()
     assert run.xcom("echo") == list(range(300))
     assert run.log("echo.ranges").count("Running command") == 1
+
+
+def test_dags_test_finds_variables_from_many_threads(airflow):
+    airflow.request("POST", "/variables", json={"key": "local", "value": "here"})
+    (airflow.dags / "in_process.py").write_text(IN_PROCESS)
+    airflow.dag("in-process")
+    command = [airflow.python, "-m", "airflow", "dags", "test", "in-process"]
+    done = subprocess.run(command, env=airflow.env, capture_output=True, text=True)
+
+    assert "30 succeeded, 0 failed" in done.stdout, done.stdout[-3000:] + done.stderr[-3000:]
 
 
 def test_each_record_starts_one_run_through_a_crash_and_a_redrive(airflow):

@@ -1,5 +1,6 @@
 """All that running operators and masking secrets need of Airflow beyond its public interface."""
 
+import threading
 from typing import Any
 
 from airflow.sdk import DAG, BaseOperator
@@ -8,6 +9,9 @@ from airflow.sdk.bases.operator import ExecutorSafeguard
 from airflow.sdk.configuration import conf
 from airflow.sdk.exceptions import DagRunTriggerException, ErrorType
 from airflow.sdk.execution_time.context import set_current_context as set_current_context
+
+_asking = threading.Lock()
+"""`dag.test()` takes the channel to the supervisor away while it answers a request."""
 
 
 def build_beside(dag: DAG, kind: type[BaseOperator], keywords: dict[str, Any]) -> BaseOperator:
@@ -64,6 +68,13 @@ def start_run(request: DagRunTriggerException, *, reset: bool) -> bool:
     return getattr(answer, "error", None) != ErrorType.DAGRUN_ALREADY_EXISTS
 
 
+def run_state(dag_id: str, run_id: str) -> str:
+    from airflow.sdk.execution_time.comms import GetDagRunState
+
+    state = _ask(GetDagRunState(dag_id=dag_id, run_id=run_id)).state
+    return str(getattr(state, "value", state))
+
+
 def run_conf(dag_id: str, run_id: str) -> dict[str, Any]:
     from airflow.sdk.execution_time.comms import GetDagRun
 
@@ -73,4 +84,5 @@ def run_conf(dag_id: str, run_id: str) -> dict[str, Any]:
 def _ask(message: Any) -> Any:
     from airflow.sdk.execution_time import task_runner
 
-    return task_runner.SUPERVISOR_COMMS.send(message)
+    with _asking:
+        return task_runner.SUPERVISOR_COMMS.send(message)

@@ -10,7 +10,7 @@ from airflow.sdk.exceptions import (
 )
 
 from airflow_batch.errors import BatchError
-from airflow_batch.services.operators.compat import run_conf, start_run
+from airflow_batch.services.operators.compat import run_conf, run_state, start_run
 
 
 class DagRunFailedError(BatchError):
@@ -22,7 +22,7 @@ def run_id_for(stage_id: str, key: str) -> str:
     return f"batch__{stage_id}__{key}"
 
 
-def start_once(request: DagRunTriggerException, ti: Any, *, is_own_id: bool) -> None:
+def start_once(request: DagRunTriggerException, *, is_own_id: bool) -> None:
     """Starts the run, unless an earlier attempt at this record has."""
     try:
         if start_run(request, reset=request.reset_dag_run and not is_own_id):
@@ -31,7 +31,7 @@ def start_once(request: DagRunTriggerException, ti: Any, *, is_own_id: bool) -> 
         if (error.error.detail or {}).get("status_code") == 404:
             raise AirflowFailException(f"There is no DAG {request.trigger_dag_id!r}.") from None
         raise
-    state = _state(request, ti)
+    state = _state(request)
     if is_own_id and state is not None:
         if request.reset_dag_run and state in request.failed_states:
             start_run(request, reset=True)
@@ -43,22 +43,21 @@ def start_once(request: DagRunTriggerException, ti: Any, *, is_own_id: bool) -> 
         raise AirflowFailException(f"{request.trigger_dag_id!r} has a run {request.dag_run_id!r} with another conf.")
 
 
-def has_ended(request: DagRunTriggerException, ti: Any) -> bool:
-    state = _state(request, ti)
+def has_ended(request: DagRunTriggerException) -> bool:
+    state = _state(request)
     if state is None or state in request.failed_states:
         ending = f"has the state {state}" if state else "was deleted"
         raise DagRunFailedError(f"The run {request.dag_run_id!r} of {request.trigger_dag_id!r} {ending}.")
     return state in request.allowed_states
 
 
-def _state(request: DagRunTriggerException, ti: Any) -> str | None:
+def _state(request: DagRunTriggerException) -> str | None:
     try:
-        state = ti.get_dagrun_state(request.trigger_dag_id, request.dag_run_id)
+        return run_state(request.trigger_dag_id, request.dag_run_id)
     except AirflowRuntimeError as error:
         if (error.error.detail or {}).get("status_code") == 404:
             return None
         raise
-    return str(getattr(state, "value", state))
 
 
 def _without_lineage(conf: dict[str, Any]) -> dict[str, Any]:

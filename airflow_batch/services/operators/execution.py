@@ -127,11 +127,8 @@ class Execution:
         return await self._after_trigger(wait)
 
     async def _trigger_run(self, request: DagRunTriggerException) -> str:
-        ti = self._context["ti"]
-        await self._on_thread(
-            partial(dag_runs.start_once, request, ti, is_own_id=request.dag_run_id == self._own_run_id)
-        )
-        while request.wait_for_completion and not await self._on_thread(partial(dag_runs.has_ended, request, ti)):
+        await self._on_thread(partial(dag_runs.start_once, request, is_own_id=request.dag_run_id == self._own_run_id))
+        while request.wait_for_completion and not await self._on_thread(partial(dag_runs.has_ended, request)):
             await asyncio.sleep(request.poke_interval)
         return request.dag_run_id
 
