@@ -85,7 +85,7 @@ def _means_outage(error: BaseException) -> bool:
         # A refused login has no code either, and only the server's word for it tells it from no answer.
         is_refused = "FATAL" in str(error) and "the database system is" not in str(error)
         return state.startswith(_POSTGRES_DOWN) if state else not is_refused
-    if names & {"MySQLdb.OperationalError", "pymysql.OperationalError"}:
+    if names & {"MySQLdb.OperationalError", "pymysql.OperationalError", "mysql.Error"}:
         return bool(error.args) and error.args[0] in _MYSQL_DOWN
     return bool(names & _CONNECTION_ERRORS) or _status_of(error) in _BUSY_STATUSES
 

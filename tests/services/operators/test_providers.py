@@ -11,7 +11,8 @@ from aiohttp import web
 from dev.local_airflow import free_port
 from tests.support.operators import BASH, HTTP, ITEM, S3_COPY, S3_HOOK, S3_KEY, SFTP, SQL, method, operator
 from tests.support.postgres import Postgres
-from tests.support.running import CommandLine, lay_out, loop, report, stage
+from tests.support.running import CommandLine, lay_out, loop, report, run, stage
+from tests.support.s3 import KEYS, REGION
 
 pytestmark = pytest.mark.slow
 FILE = "test.pipeline.json"
@@ -19,16 +20,16 @@ FILE = "test.pipeline.json"
 
 @pytest.fixture
 def command(tmp_path):
-    def run(stages, *arguments, status=0, **pipeline):
+    def start(stages, status=0, **pipeline):
         lay_out({"stages": stages, **pipeline}, tmp_path)
         line.environment |= {
             name: text for name, text in os.environ.items() if name.startswith(("AIRFLOW_CONN", "AWS"))
         }
-        out, run.log = line("run", FILE, "--run-id", "test", "--work-dir", "work", "--restart", status=status)
+        out, start.log = line("run", FILE, "--run-id", "test", "--work-dir", "work", "--restart", status=status)
         return out and json.loads(out)
 
-    run.line = line = CommandLine(tmp_path)
-    yield run
+    start.line = line = CommandLine(tmp_path)
+    yield start
     line.close()
 
 
@@ -145,3 +146,46 @@ def test_a_hook_whose_service_is_down_leaves_its_records_unprocessed(command, co
     get = method("airflow.providers.http.hooks.http:HttpHook", "run", init, {"endpoint": ITEM}, effects=False)
     command(loop(get, items=list("abcde"), outage_timeout=1), status=1)
     assert report(tmp_path)["stats"]["unprocessed"] == 5
+
+
+@pytest.mark.parametrize(
+    "library", ["botocore.session", "psycopg", "psycopg2", "MySQLdb", "mysql.connector", "paramiko"]
+)
+def test_each_librarys_refused_connection_is_an_outage_however_it_is_wrapped(library):
+    from botocore.config import Config
+
+    from airflow_batch.services.operators.errors import classified
+
+    module, port = pytest.importorskip(library), free_port()
+
+    def connect():
+        if library == "paramiko":
+            return module.SSHClient().connect("127.0.0.1", port)
+        if library != "botocore.session":
+            return module.connect(host="127.0.0.1", port=port)
+        place = {"endpoint_url": f"http://127.0.0.1:{port}", "config": Config(retries={"max_attempts": 0})}
+        return module.get_session().create_client("s3", REGION, **place, **KEYS).list_buckets()
+
+    with pytest.raises(Exception) as caught:  # noqa: PT011
+        connect()
+    wrapper = RuntimeError("The provider's words.")
+    assert classified(wrapper) is wrapper
+    wrapper.__context__ = caught.value
+    meant = classified(wrapper)
+    assert (isinstance(meant, ConnectionError), type(meant).__name__) == (True, "RuntimeError")
+
+
+def test_amazons_operators_pass_their_hook_on_unless_its_settings_differ(s3, tmp_path):
+    from airflow.providers.amazon.aws.operators.s3 import S3ListOperator
+
+    hooks = []
+
+    class Listing(S3ListOperator):
+        def execute(self, context):
+            hooks.append(self.hook)
+            return self.hook.region_name
+
+    regions = [REGION, REGION, "eu-west-1", REGION]
+    listing = operator(Listing, {"bucket": s3.name, "aws_conn_id": s3.conn_id, "region_name": ITEM})
+    assert run({"stages": loop(listing, items=regions)}, tmp_path) == regions
+    assert len(set(map(id, hooks))) == 2
