@@ -99,7 +99,7 @@ def test_sql_binds_parameters_and_tells_a_mistake_from_an_outage(command, connec
         assert command(stages) == [[[n, "2026-01-31", 1.1]] for n in (10, 2)]
     command(stages, status=1)
     assert report(tmp_path)["stats"]["unprocessed"] == 6
-    assert "has not answered in this run" in command.log
+    assert "stayed down for 1 s" in command.log
 
 
 def test_s3_sensors_copies_and_a_hooks_method(command, s3):
