@@ -37,8 +37,8 @@ test-constrained: .venv/.uv
 	$(BIN)/uv venv --quiet --clear --python $(OFFICIAL_PYTHON) .venv/constrained
 	$(UV_INSTALL) --python .venv/constrained/bin/python --constraints $(OFFICIAL_CONSTRAINTS) \
 		apache-airflow==$(OFFICIAL_AIRFLOW) apache-airflow-providers-postgres apache-airflow-providers-sqlite \
-		hypothesis psycopg[binary] pytest --editable ".[xlsx]"
-	.venv/constrained/bin/pytest -q -m "not slow" tests/test_cases.py tests/test_values.py tests/services/sql
+		asyncssh hypothesis "psycopg[binary]" pytest --editable ".[xlsx]"
+	.venv/constrained/bin/pytest -q -m "not slow" tests/test_cases.py tests/test_values.py tests/lists tests/services/sql
 else
 test-constrained:
 	@echo "Skipped, as OFFICIAL_CONSTRAINTS names no file. docs/deployment.md says where Airflow publishes them."

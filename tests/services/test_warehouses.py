@@ -142,6 +142,14 @@ def test_oracle_keeps_history_without_a_commit(recorded):
     )
 
 
+def test_oracle_upserts_a_clob_row_by_row(recorded):
+    load = recorded(oracle_database(), {"id": oracle.NUMBER(), "text": oracle.CLOB()}, [{"ID": 1, "text": "a"}])
+    assert load.statements == [
+        'SELECT count(*) FROM "T" WHERE "ID" = :value_0',
+        'INSERT INTO "T" ("ID", "TEXT") VALUES (:value_0, :value_1)',
+    ]
+
+
 @pytest.mark.parametrize("config", [{}, {"mode": "replace", "max_removed_percent": 100}, {"mode": "scd2"}])
 def test_snowflake_gets_inserts_that_its_driver_takes_and_no_ddl_after_a_change(recorded, config):
     snowflake = pytest.importorskip("snowflake.sqlalchemy")

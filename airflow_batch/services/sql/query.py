@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import bindparam, text
+from sqlalchemy import bindparam, event, text
 
 from airflow_batch.columns import Columns
 from airflow_batch.services.sql.database import Database, Transaction
@@ -75,6 +75,8 @@ class Query:
         with self.database.transaction(writes=statement.writes) as transaction:
             if self._prepared is None:
                 self._prepared = _Prepared(transaction.dialect.plan(transaction.connection, statement))
+            if "%(" in self._query:
+                event.listen(transaction.connection, "before_cursor_execute", _without_separators, retval=True)
             if self._has_effects or not statement.only_reads:
                 transaction.expect_effects(is_undoable=self._prepared.plan.is_undoable)
             yield transaction, self._prepared
@@ -94,13 +96,22 @@ class _Prepared:
             self._slots[key] = slot
             return f":{key}"
 
-        # SQLAlchemy's `text` takes any colon that is not escaped for a parameter.
-        self.clause = text(plan.statement.render(placeholder, lambda piece: piece.replace(":", "\\:"))).bindparams(
+        self.clause = text(plan.statement.render(placeholder, _escaped)).bindparams(
             *(bindparam(key, expanding=True) for key, slot in self._slots.items() if slot.expands)
         )
 
     def values(self, params: Mapping[str, Any]) -> dict[str, Any]:
         return self.plan.statement.values(self._slots, params)
+
+
+def _escaped(sql: str) -> str:
+    """SQLAlchemy takes any colon for a parameter, and before 2.1 also `%(name)s`, for which it has no escape."""
+    return sql.replace(":", "\\:").replace("%(", "%\0(")
+
+
+def _without_separators(connection: Any, cursor: Any, sql: str, parameters: Any, *_: Any) -> tuple[str, Any]:
+    """Takes out what `_escaped` has put in, once SQLAlchemy is done with the text."""
+    return sql.replace("%\0(", "%("), parameters
 
 
 class Queries:

@@ -1,6 +1,7 @@
 """`db` is an empty database behind the connection "test", once for each driver."""
 
 import json
+from importlib.metadata import distributions
 
 import pytest
 
@@ -75,6 +76,8 @@ def db(request, connect, tmp_path, monkeypatch):
         mariadb.execute("CREATE OR REPLACE DATABASE batch CHARACTER SET utf8mb4")
         connect(mariadb.connection(extra={"client": db.driver}))
     elif db.driver == "duckdb":
+        if not any(distributions(name="apache-airflow-providers-duckdb")):
+            pytest.skip("Airflow's duckdb provider is not installed")
         connect(json.dumps({"conn_type": "duckdb", "host": str(tmp_path / "test.duckdb")}))
     elif db.driver.startswith("odbc"):
         connect(odbc_connection(db.driver, request, tmp_path, monkeypatch))

@@ -37,7 +37,7 @@ class Lines(Collected):
 def read(db):
     database = Database("test")
 
-    def both_ways(text, **params):
+    def both_ways(text, /, **params):
         query = Query(database, text, has_effects=False)
         columns = query.run(params, copied := Lines(), expects_many=True)
         assert query.run(params, fetched := Collected()) == columns

@@ -74,5 +74,5 @@ def _offsets(connection: Connection, seconds: Sequence[int]) -> dict[int, timede
         times = connection.exec_driver_sql(f"SELECT {', '.join(f'FROM_UNIXTIME({each})' for each in asked)}").one()
         for second, local in zip(asked, times, strict=True):
             if local is not None:
-                offsets[second] = local - _EPOCH - timedelta(seconds=second)
+                offsets[second] = datetime.fromisoformat(str(local)) - _EPOCH - timedelta(seconds=second)
     return offsets

@@ -9,5 +9,6 @@ append_log.py  Keeps an append from adding a row twice in one run.
 history.py     The mode scd2.
 missing.py     Removes the rows whose keys are not among the records.
 staging.py     The temporary tables in which rows are compared with the table's.
+merging.py     An upsert by MERGE.
 table.py       A table in any database. The other modules add one database's types, spellings and fast path each.
 """

@@ -9,8 +9,9 @@ import pyarrow as pa
 
 from airflow_batch.services.sql.dialects.duckdb import NAMED_TABLE
 from airflow_batch.services.sql.tables.fitting import Kind, TableColumn
+from airflow_batch.services.sql.tables.merging import MergingTable
 from airflow_batch.services.sql.tables.staging import Block
-from airflow_batch.services.sql.tables.table import INFERRED, MergingTable
+from airflow_batch.services.sql.tables.table import INFERRED
 from airflow_batch.values import to_text
 
 _KINDS: dict[str, tuple[Kind, int | None]] = {

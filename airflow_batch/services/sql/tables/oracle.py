@@ -1,4 +1,4 @@
-"""An Oracle table, from release 18 on, which has private temporary tables."""
+"""An Oracle table."""
 
 from collections.abc import Mapping
 from datetime import UTC, date, datetime
@@ -8,9 +8,11 @@ import sqlalchemy as sa
 from sqlalchemy.dialects import oracle
 from sqlalchemy.types import TypeEngine
 
+from airflow_batch.services.sql.tables.data import TableError
 from airflow_batch.services.sql.tables.fitting import TableColumn
+from airflow_batch.services.sql.tables.merging import MergingTable
 from airflow_batch.services.sql.tables.staging import NEW, Staging
-from airflow_batch.services.sql.tables.table import KEY_LENGTH, Binders, MergingTable
+from airflow_batch.services.sql.tables.table import KEY_LENGTH, Binders
 from airflow_batch.values import as_decimal
 
 _FORMAT = 'YYYY-MM-DD"T"HH24:MI:SS.FF6'
@@ -43,6 +45,12 @@ class OracleTable(MergingTable):
     }
     adding_a_column = "ADD"
 
+    @property
+    def can_stage(self) -> bool:
+        """Private temporary tables came with release 18, and hold no CLOB or BLOB."""
+        has_lobs = any(column.kind in ("text", "binary") and column.limit is None for column in self.columns)
+        return not has_lobs and (self.connection.dialect.server_version_info or (18,)) >= (18,)
+
     def described(self, name: str, stored: TypeEngine[Any]) -> TableColumn:
         if isinstance(stored, oracle.DATE):  # It has a time of day, in whole seconds.
             return TableColumn(name, "timestamp", 0)
@@ -74,6 +82,8 @@ class OracleTable(MergingTable):
 
     def create_staging(self, name: str, staging: Staging) -> str:
         """This kind of table alone is made without a commit, and it goes with the transaction."""
+        if not self.can_stage:
+            raise TableError("On Oracle, `delete_missing` and scd2 need release 18, and cannot write a CLOB or a BLOB.")
         self.execute(f"CREATE PRIVATE TEMPORARY TABLE ora$ptt_{name} ON COMMIT DROP DEFINITION AS {staging.model}")
         return f"ora$ptt_{name}"
 

@@ -6,8 +6,9 @@ from typing import Any, ClassVar
 from sqlalchemy.types import TypeEngine
 
 from airflow_batch.services.sql.tables.fitting import Kind, TableColumn
+from airflow_batch.services.sql.tables.merging import MergingTable
 from airflow_batch.services.sql.tables.staging import Staging
-from airflow_batch.services.sql.tables.table import Binders, MergingTable
+from airflow_batch.services.sql.tables.table import Binders
 from airflow_batch.values import as_decimal
 
 _TIMES: dict[str, Kind] = {"TIMESTAMP_NTZ": "timestamp", "TIMESTAMP_LTZ": "timestamptz", "TIMESTAMP_TZ": "timestamptz"}

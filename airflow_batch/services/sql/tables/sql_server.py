@@ -11,8 +11,9 @@ from sqlalchemy.dialects import mssql
 from sqlalchemy.types import TypeEngine
 
 from airflow_batch.services.sql.tables.fitting import TableColumn
+from airflow_batch.services.sql.tables.merging import MergingTable
 from airflow_batch.services.sql.tables.staging import Staging
-from airflow_batch.services.sql.tables.table import INFERRED, KEY_LENGTH, Binders, MergingTable
+from airflow_batch.services.sql.tables.table import INFERRED, KEY_LENGTH, Binders
 from airflow_batch.values import as_decimal
 
 

@@ -406,27 +406,6 @@ class TargetTable:
         return str(dialect.denormalize_name(reflected) if dialect.requires_name_normalize else reflected)
 
 
-class MergingTable(TargetTable):
-    """A table whose upsert is one MERGE from a staging table for each batch."""
-
-    merge_end: ClassVar[str] = ""
-
-    def prepare_upsert(self, others: list[TableColumn]) -> None:
-        super().prepare_upsert(others)
-        self._rows = self.stage(self.columns, is_numbered=True)
-
-    def upsert(self, blocks: Iterator[Block]) -> None:
-        self._rows.refill(blocks)
-        changes = self.assigning({column: self.new(column) for column in self.updated})
-        same_key = " AND ".join(f"airflow_batch_old.{self.quote(each.name)} = {self.new(each)}" for each in self.key)
-        self.execute(
-            f"MERGE INTO {self.quoted} airflow_batch_old USING {self._rows.latest} {NEW} ON ({same_key})"
-            + (changes and f" WHEN MATCHED THEN UPDATE SET {changes}")
-            + f" WHEN NOT MATCHED THEN INSERT ({self.listed(self.columns)}) VALUES ({self.listed(self.columns, NEW)})"
-            + self.merge_end
-        )
-
-
 def match_name(name: str, names: Iterable[str]) -> str | None:
     """The one of `names` that is `name`, or else is so but for its letter case."""
     alike = sorted({other for other in names if other.lower() == name.lower()})
