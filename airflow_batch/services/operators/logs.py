@@ -26,7 +26,7 @@ class StageLog:
     """What one stage's operator or hook logs in this task.
 
     Outside a loop, each line goes to the task's log. In a loop, a failed record's last lines go with its error, as
-    `held_log`. The task's log gets only the lines of the first record that succeeds, and the first few warnings.
+    `held_log`. The task's log gets only the lines of the first record that does not fail, and the first few warnings.
     """
 
     def __init__(self, stage_id: str, *, in_loop: bool) -> None:
@@ -49,7 +49,7 @@ class StageLog:
             _held.reset(token)
         if lines and not self._has_example:
             self._has_example = True
-            log.info("Stage %r shows the log of only one record that has succeeded:\n%s", self._stage_id, _text(lines))
+            log.info("Stage %r shows the log of only one record that did not fail:\n%s", self._stage_id, _text(lines))
 
     def take(self, lines: deque[str], level: int, message: str) -> None:
         if not self._in_loop:
