@@ -145,6 +145,7 @@ def test_oracle_keeps_history_without_a_commit(recorded):
 def test_oracle_upserts_a_clob_row_by_row(recorded):
     load = recorded(oracle_database(), {"id": oracle.NUMBER(), "text": oracle.CLOB()}, [{"ID": 1, "text": "a"}])
     assert load.statements == [
+        "SAVEPOINT airflow_batch_rows",
         'SELECT count(*) FROM "T" WHERE "ID" = :value_0',
         'INSERT INTO "T" ("ID", "TEXT") VALUES (:value_0, :value_1)',
     ]
