@@ -211,7 +211,8 @@ def test_the_previous_run_is_the_last_that_succeeded_and_outlives_clean(tmp_path
         day(tmp_path, "tuesday", 7)
     assert day(tmp_path, "wednesday", 8) == ["monday", 10]
     # A redrive keeps what it had pinned, and does not take the place of a later run.
-    assert redrive(DAILY, tmp_path, {"a.jsonl": "1\n" * 20}, run_id="tuesday") == ["monday", 10]
+    lenient = DAILY | {"stages": [stage("read", "read_file", {"path": "a.jsonl"})]}
+    assert redrive(lenient, tmp_path, run_id="tuesday") == ["monday", 10]
     assert day(tmp_path, "thursday", 8) == ["wednesday", 8]
 
 
