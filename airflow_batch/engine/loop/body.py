@@ -82,6 +82,8 @@ class BodyOptions:
     """Whether a nested record's `record.key` is made from its index, and not from its key or content."""
     columns: Columns | None = None
     """The columns of the items, if they are rows of a table."""
+    may_lack_keys: bool = True
+    """False if every item is known to have its `key`, so that none need be failed for want of one."""
     observer: Observer = UNOBSERVED
 
 
@@ -135,7 +137,8 @@ class Body:
         """Whether a record that has succeeded may be run again, with the results that its calls have had."""
         self.is_tracked = (
             any("failures" in each.locals for each in self.family())
-            or any(loop.written(name) is not None for name in ("key", "ordered_by"))
+            or loop.written("ordered_by") is not None
+            or (loop.written("key") is not None and (parent is not None or options.may_lack_keys))
             or (bool(self.log) if parent else options.is_supervised)
         )
         """Whether each record begins and ends with a call of the loop. Most loops are spared that."""

@@ -56,7 +56,7 @@ def own_attempts(tables: Tables, plans: Sequence[tuple[LoopPlan, bool]], key: Ke
     for number, (plan, keeps) in sorted(enumerate(plans), key=lambda each: (each[1][1], -each[0])):
         keys = digests.digests(tables, StoredList(tables.store, plan.items).lines(), key_lines(key))
         records = f"""(
-            SELECT idx, key, content, seed, change, item, {number == 0} AS is_latest,
+            SELECT idx, key, content, {seed_in(plan)} AS seed, change, item, {number == 0} AS is_latest,
                 {"mark, result" if keeps else f"{PENDING} AS mark, NULL::BLOB AS result"}
             FROM {outcomes(tables, plan, with_results=keeps, with_items=key is not None)} JOIN {keys} USING (idx))"""
         is_unique = key is not None and plan.key is not None
@@ -70,6 +70,7 @@ def outcomes(tables: Tables, plan: LoopPlan, *, with_results: bool, with_items: 
     """A table of the records that were not skipped: `idx`, `mark`, `seed`, `change`, `item` and `result`.
 
     One that has failed counts as pending. `is_inherited` says that its mark came with the plan, and not from running.
+    `seed` is null unless it was inherited: see `seed_in`.
     """
     import pyarrow as pa
 
@@ -107,10 +108,14 @@ def outcomes(tables: Tables, plan: LoopPlan, *, with_results: bool, with_items: 
     return tables.load(
         batches(),
         f"""idx, mark::INTEGER AS mark, inherited != {PENDING} AS is_inherited, nullif(item, ''::BLOB) AS item,
-        coalesce(nullif(decode(seed), ''), {quoted(f"{plan.folder}:")} || idx) AS seed,
-        coalesce(nullif(decode(change), ''), 'added') AS change,
+        nullif(decode(seed), '') AS seed, coalesce(nullif(decode(change), ''), 'added') AS change,
         CASE WHEN (mark = {SUCCEEDED} AND kept = 1) OR result != 'null'::BLOB THEN result END AS result""",
     )
+
+
+def seed_in(plan: LoopPlan) -> str:
+    """An expression over the plan's `outcomes` for what each `record.key` is made from."""
+    return f"coalesce(seed, {quoted(f'{plan.folder}:')} || idx)"
 
 
 def doubts(tables: Tables, plan: LoopPlan) -> str:

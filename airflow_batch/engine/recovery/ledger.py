@@ -14,7 +14,7 @@ from functools import cached_property
 
 from msgspec import Struct
 
-from airflow_batch.engine.recovery.attempts import doubts, outcomes
+from airflow_batch.engine.recovery.attempts import doubts, outcomes, seed_in
 from airflow_batch.engine.recovery.history import latest_variables
 from airflow_batch.engine.state.ages import Age, Use, milliseconds
 from airflow_batch.engine.state.journal import read_ranges
@@ -206,7 +206,7 @@ class Ledger:
         records = outcomes(tables, plan, with_results=head.keeps_results or not settled, with_items=head.series is None)
         return f"""
             SELECT key, content, if(mark = {SUCCEEDED}, mark, {PENDING}) AS mark, change,
-                CASE WHEN NOT ({settled} AND mark = {SUCCEEDED}) THEN seed END AS seed, item, result,
+                CASE WHEN NOT ({settled} AND mark = {SUCCEEDED}) THEN {seed_in(plan)} END AS seed, item, result,
                 {settled} AND mark = {SUCCEEDED} AS settled, {plan.age.start}::BIGINT AS run,
                 {read_at(tables, plan)} AS read_at, md5(item)::UUID AS spelling,
                 {time.time()}::DOUBLE AS stored_at

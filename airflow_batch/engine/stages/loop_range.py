@@ -168,6 +168,7 @@ class LoopRange:
             nested_log=nested_log,
             seeds_by_index=run.manifest.seeds_by_index,
             columns=None if self._removes else plan.columns,
+            may_lack_keys=plan.has_null_keys,
             observer=run.observer,
         )
         body = Body(stage, scope, runtime, self._share.of(config.max_parallel) if config.parallel else 1, options)
@@ -177,7 +178,11 @@ class LoopRange:
         turn, variables = self._carried_variables(state)
         size = StoredList(self._store, plan.items).size
         pushdowns = pushdown.pushdowns_for(run, stage, size) if config.collect_results else NO_PUSHDOWNS
-        if on_fields := partial_loop(body, pushdowns) if size > pushdown.WORTHWHILE_BYTES else None:
+        if (
+            on_fields := partial_loop(body, pushdowns)
+            if size > pushdown.WORTHWHILE_BYTES and not plan.skips_most
+            else None
+        ):
             pushdowns = on_fields.pushdowns
         writer = RangeWriter(
             stage,

@@ -16,6 +16,7 @@ from airflow_batch.store.local import LocalStore
 BATCH_BYTES = 8 * MB
 _ROWS_PER_FETCH = 2048
 _COMPRESSED = "COMPRESSION zstd, COMPRESSION_LEVEL 1, ROW_GROUP_SIZE 65536, ROW_GROUP_SIZE_BYTES '16MB'"
+_COMPRESSED += ", DICTIONARY_SIZE_LIMIT 16"  # Trying a larger dictionary on digests takes longer than all the rest.
 _UNCOMPRESSED = "COMPRESSION uncompressed, DICTIONARY_SIZE_LIMIT 0"
 
 
