@@ -18,6 +18,8 @@ from airflow_batch.store import Store
 _PHI = (math.sqrt(5) - 1) / 2
 _LATE_SECONDS = 0.03
 """Timers fire late. A call that has waited may still use a slot that began so long ago."""
+_MARGIN = 0.03
+"""The part of a divided rate that is left unused, as the tasks' logical clocks differ by about the store's latency."""
 _SLOTS_AHEAD = 256
 _BEATS_PER_REVIEW = 4
 _HEADROOM = 1.25
@@ -76,20 +78,25 @@ class Rate(LeaseHolder[RateLease]):
             else:
                 moment = self._first_free(max(max(since, now - _LATE_SECONDS) + self._offset, self._busy_until))
                 if (pause := moment - self._offset - now) <= 1e-6:
-                    self._busy_until, self._calls = moment + 1 / self._rate, self._calls + 1
+                    self._busy_until, self._calls = moment + self._slot, self._calls + 1
                     return 0
                 if self._store:  # The task's share may grow meanwhile.
                     pause = min(pause, self._times.beat / 10)
             self._is_waiting, self._waits_until = True, now + pause
             return pause
 
+    @property
+    def _slot(self) -> float:
+        """The seconds from one call to the next."""
+        return 1 / (self._rate * (1 - _MARGIN) if self._store else self._rate)
+
     def _first_free(self, moment: float) -> float:
         """A call takes up the length of one slot, all of which must be this task's."""
-        slot = math.floor(position := moment * self._rate + 1e-4)
+        slot = math.floor(position := moment / self._slot + 1e-4)
         if self._owns(slot) and (position - slot < 2e-4 or self._owns(slot + 1)):
             return moment
         own = next(filter(self._owns, range(slot + 1, slot + _SLOTS_AHEAD)), None)
-        return moment + _LATE_SECONDS + _SLOTS_AHEAD / self._rate if own is None else own / self._rate
+        return moment + _LATE_SECONDS + _SLOTS_AHEAD * self._slot if own is None else own * self._slot
 
     def _owns(self, slot: int) -> bool:
         place = slot * _PHI % 1
@@ -164,7 +171,7 @@ def fair_claims(wants: Mapping[str, float | None], rate: float) -> dict[str, Cla
     for name in sorted(needs, key=lambda name: (needs[name], name)):
         shares[name] = min(needs[name], left / (len(needs) - len(shares)))
         left -= shares[name]
-    claims, low = {}, 0.0
+    claims, low = dict[str, Claim](), 0.0
     for name in sorted(shares):
         high = round(low + shares[name] + left / len(shares), 9)
         claims[name], low = (low, 1.0 if len(claims) == len(shares) - 1 else high), high
