@@ -7,9 +7,9 @@ from itertools import chain
 from typing import Any
 
 from airflow_batch.errors import BatchError
+from airflow_batch.limits import Limits
 from airflow_batch.lists.packing import Packed, pack, unpack
 from airflow_batch.lists.streaming import json_within
-from airflow_batch.lists.writing import INLINE_BYTES
 from airflow_batch.store import Store, open_store
 from airflow_batch.values import FLOAT_DECODER, LazyList, decode, encode_lines, kind_of, preview
 
@@ -20,7 +20,7 @@ _RESERVED_KEYS = frozenset({MARK, "__classname__", "__id__", "__type", "__var", 
 
 def inline_xcom(value: Any) -> dict[str, Any] | None:
     """The exact form of a value that is small enough to need no store."""
-    text = json_within(value, INLINE_BYTES)
+    text = json_within(value, Limits().inline_bytes)
     return None if text is None else {MARK: "json", "json": text.decode()}
 
 

@@ -3,6 +3,7 @@ import os
 import shutil
 import signal
 import tempfile
+from dataclasses import replace
 
 import pytest
 
@@ -29,6 +30,14 @@ def no_earlier_secrets():
     masking._concealed = masking._Concealed()
     secret_inputs._offered.clear()
     logging.setLogRecordFactory(factory)
+
+
+@pytest.fixture
+def limits(monkeypatch):
+    """Changes some of the `Limits` that this test's stores pass on to the engine."""
+    from airflow_batch.store import Store
+
+    return lambda **changes: monkeypatch.setattr(Store, "limits", replace(Store.limits, **changes))
 
 
 def pytest_unconfigure():

@@ -10,7 +10,7 @@ from datetime import timedelta
 from typing import Any, BinaryIO
 
 from airflow_batch.engine.run import Run
-from airflow_batch.engine.state.progress import BEAT_SECONDS, alongside
+from airflow_batch.engine.state.progress import alongside
 from airflow_batch.engine.status import StageStatus, stage_status
 from airflow_batch.errors import StoreError
 from airflow_batch.pipeline import Stage
@@ -55,7 +55,7 @@ def reserve_stdout() -> BinaryIO:
 def watching(run: Run, stage: Stage) -> AbstractContextManager[None]:
     """Shows a stage's progress once it has taken a while: a bar in a terminal, and otherwise a line now and then."""
     ended = threading.Event()
-    interval = BEAT_SECONDS if sys.stderr.isatty() else _SECONDS_PER_LINE
+    interval = run.store.limits.progress_seconds if sys.stderr.isatty() else _SECONDS_PER_LINE
 
     def watch() -> None:
         if ended.wait(interval + 0.1):

@@ -14,12 +14,9 @@ from airflow_batch.engine.scope import Scope
 from airflow_batch.errors import BatchError
 from airflow_batch.expressions import Tree, literal, struct, variable
 from airflow_batch.expressions.pushdown import fold_pushdowns, list_pushdown
-from airflow_batch.lists.writing import INLINE_BYTES, NO_PUSHDOWNS, Pushdowns
+from airflow_batch.lists.writing import NO_PUSHDOWNS, Pushdowns
 from airflow_batch.pipeline import Stage
 from airflow_batch.values import LazyList
-
-WORTHWHILE_BYTES = INLINE_BYTES
-"""A shorter list travels inline, where pushdowns are of no use."""
 
 
 class _Unwritten(LazyList):
@@ -28,7 +25,7 @@ class _Unwritten(LazyList):
 
 
 def pushdowns_for(run: Run, source: Stage, size: int) -> Pushdowns:
-    if size <= WORTHWHILE_BYTES:
+    if size <= run.store.limits.pushdown_bytes:
         return NO_PUSHDOWNS
     pipeline = run.pipeline
     downstream = pipeline.downstream({source.id}) - {source.id}

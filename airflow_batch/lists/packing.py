@@ -8,7 +8,7 @@ import msgspec
 from airflow_batch.columns import Column
 from airflow_batch.lists.stored import Segment, StoredList
 from airflow_batch.lists.streaming import plain_json
-from airflow_batch.lists.writing import INLINE_BYTES, ListWriter, stored
+from airflow_batch.lists.writing import ListWriter, stored
 from airflow_batch.store import Store
 from airflow_batch.values import LazyList, decode, encode
 
@@ -34,7 +34,9 @@ def pack(value: Any, store: Store, folder: str) -> Packed:
 
     def without_long_lists(part: Any, path: list[str | int]) -> Any:
         if isinstance(part, LazyList):
-            if not (isinstance(part, StoredList) and (part.columns is not None or part.exceeds(INLINE_BYTES))):
+            if not (
+                isinstance(part, StoredList) and (part.columns is not None or part.exceeds(store.limits.inline_bytes))
+            ):
                 part = _rewritten(part, store, folder)
             if isinstance(part, list):
                 return part
@@ -43,7 +45,7 @@ def pack(value: Any, store: Store, folder: str) -> Packed:
             lists.append((path, part.segments))
             return None
         if (text := plain_json(part)) is not None:
-            if isinstance(part, list) and not path and len(text) > INLINE_BYTES:
+            if isinstance(part, list) and not path and len(text) > store.limits.inline_bytes:
                 return without_long_lists(stored(part, store, folder), path)
             return msgspec.Raw(text)
         if isinstance(part, dict):

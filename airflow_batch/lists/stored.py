@@ -20,8 +20,6 @@ from airflow_batch.values import FLOAT_DECODER, decode, decode_lines
 if TYPE_CHECKING:
     from airflow_batch.lists.batches import ColumnBatch
 
-BLOCK_BYTES = 32 * 1024
-"""Small enough for a decoded block to stay in the CPU's cache while every stage passes over it."""
 
 FRAME = struct.Struct("<QQQ")
 """What comes before each part in a file of frames: its number of items, and the bytes of its schema and its body.
@@ -136,7 +134,7 @@ class StoredList(PartedList):
         for segment in self.segments:
             if start < segment.count and start < stop:
                 # Of wide records, so few would make a block that its own costs showed.
-                size = 4 * BLOCK_BYTES if segment.size > _WIDE_BYTES * segment.count else BLOCK_BYTES
+                size = self.store.limits.block_bytes * (4 if segment.size > _WIDE_BYTES * segment.count else 1)
                 position = start if segment.frame_bytes else 0
                 for part in self._cut(segment, size, position, keeps_batches=isinstance(decode, BlockDecoder)):
                     if not isinstance(part, bytes):

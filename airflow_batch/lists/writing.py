@@ -17,8 +17,7 @@ from airflow_batch.expressions.fields import fields_read
 from airflow_batch.expressions.pushdown import FoldPushdown, ListPushdown, per_block
 from airflow_batch.expressions.streams import Projected, settled
 from airflow_batch.lists.parts import Part, PartedList, lines_in
-from airflow_batch.lists.stored import BLOCK_BYTES, FRAME, Segment, StoredList, split_lines
-from airflow_batch.settings import MB
+from airflow_batch.lists.stored import FRAME, Segment, StoredList, split_lines
 from airflow_batch.store import PendingFile, Store
 from airflow_batch.values import (
     EXACT_DECODER,
@@ -32,10 +31,6 @@ from airflow_batch.values import (
 if TYPE_CHECKING:
     from airflow_batch.lists.batches import ColumnBatch
 
-INLINE_BYTES = 64 * 1024
-"""A list up to this size travels as a plain value."""
-SEGMENT_BYTES = 64 * MB
-"""Bounds what a reader must skip to reach an item."""
 _BATCH_BLOCKS = 32
 _SPARSE = 4
 """A filter that keeps less than one item in so many has them copied, or its readers would mostly read to skip."""
@@ -110,7 +105,7 @@ class SegmentWriter:
                 self._write_batches()
             self._batches.append(batch)
             self._batches_size += batch.size
-            if self._batches_size >= _BATCH_BLOCKS * BLOCK_BYTES:
+            if self._batches_size >= _BATCH_BLOCKS * self._store.limits.block_bytes:
                 self._write_batches()
 
     def finish(self, source: Segment | None = None) -> Segment:
@@ -239,7 +234,7 @@ class ListWriter:
     """Builds a list of any length, which moves to the work store once it is large."""
 
     def __init__(self, store: Store, folder: str, *, may_inline: bool = True) -> None:
-        self._store, self._folder, self._room = store, folder, INLINE_BYTES if may_inline else -1
+        self._store, self._folder, self._room = store, folder, store.limits.inline_bytes if may_inline else -1
         self._small: list[bytes] = []
         self._segments: list[Segment] = []
         self._writer: SegmentWriter | None = None
@@ -254,7 +249,9 @@ class ListWriter:
             lines, short_numbers = encode_block(block)
             self.add_lines(lines, len(block), short_numbers)
             # Items may be bytes or megabytes each, so learn from them how many make a block.
-            self._block_length = min(max(len(block) * BLOCK_BYTES // len(lines), 1), 2 * self._block_length, 1024)
+            self._block_length = min(
+                max(len(block) * self._store.limits.block_bytes // len(lines), 1), 2 * self._block_length, 1024
+            )
 
     def _extend_lazily(self, items: LazyList) -> None:
         source, flags = (isinstance(items, Projected) and items.as_filter) or (None, None)
@@ -295,7 +292,7 @@ class ListWriter:
                 self._end_segment()
             self._writer = self._writer or SegmentWriter(self._store, self._folder)
             self._writer.add_batch(part)
-            if self._writer.size >= SEGMENT_BYTES:
+            if self._writer.size >= self._store.limits.segment_bytes:
                 self._end_segment()
 
     def _end_segment(self) -> None:
@@ -323,7 +320,7 @@ class ListWriter:
             lines, self._small, short_numbers = b"".join([*self._small, lines]), [], False
         self._writer = self._writer or SegmentWriter(self._store, self._folder)
         self._writer.add_lines(lines, count, short_numbers)
-        if self._writer.size >= SEGMENT_BYTES:
+        if self._writer.size >= self._store.limits.segment_bytes:
             self._end_segment()
 
 

@@ -12,6 +12,7 @@ from typing import Any, Protocol, TypeVar
 import msgspec
 
 from airflow_batch.errors import BatchError, StoreError
+from airflow_batch.limits import Limits
 from airflow_batch.values import encode, exact_number
 
 _T = TypeVar("_T")
@@ -50,6 +51,8 @@ class Store(ABC):
     """Files under keys such as `runs/a/b.json`. Whatever goes wrong is a `StoreError`."""
 
     lease_times = LeaseTimes()
+
+    limits = Limits()
 
     def __init__(self, location: str) -> None:
         self.location = location

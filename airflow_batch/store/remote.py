@@ -41,7 +41,7 @@ class RemoteStore(Store):
 
     @contextmanager
     def exclusively(self, folder: str) -> Iterator[None]:
-        outer, self._view = self._view, self._view or FolderView(folder)
+        outer, self._view = self._view, self._view or FolderView(folder, self.limits.view_seconds)
         try:
             yield
         finally:

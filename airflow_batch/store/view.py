@@ -5,8 +5,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
-LIFETIME_SECONDS = 10.0
-"""Only a short run spends much of its time on requests. A long one must notice if another has taken over from it."""
 _LARGEST_FILE = 64 * 1024
 
 _forks = 0
@@ -26,8 +24,8 @@ class FolderView:
     It lapses for good after its lifetime, and once the process has forked, since the child may write too.
     """
 
-    def __init__(self, folder: str) -> None:
-        self._start, self._forks, self._expiry = f"{folder}/", _forks, time.monotonic() + LIFETIME_SECONDS
+    def __init__(self, folder: str, lifetime: float) -> None:
+        self._start, self._forks, self._expiry = f"{folder}/", _forks, time.monotonic() + lifetime
         self._listings: dict[str, set[str]] = {}
         self._files: dict[str, bytes | None] = {}
         self._changes = 0

@@ -1,18 +1,6 @@
 import pytest
 
-SMALL_SIZES = {
-    "engine.pushdown.WORTHWHILE_BYTES": 40,
-    "engine.stages.cutting.BYTES_WORTH_A_TASK": 100,
-    "engine.stages.source.BYTES_WORTH_A_TASK": 100,
-    "engine.stages.source.SEGMENT_BYTES": 60,
-    "formats.text.BLOCK_SIZE": 64,
-    "formats.text.PIECE_SIZE": 120,
-    "lists.packing.INLINE_BYTES": 40,
-    "lists.stored.BLOCK_BYTES": 50,
-    "lists.writing.BLOCK_BYTES": 50,
-    "lists.writing.INLINE_BYTES": 40,
-    "lists.writing.SEGMENT_BYTES": 300,
-}
+from tests.support.files import cut_small
 
 
 @pytest.fixture(autouse=True)
@@ -21,12 +9,14 @@ def _no_waiting_for_the_disk(monkeypatch):
 
 
 @pytest.fixture
-def small_sizes(monkeypatch):
-    """A few dozen records then take every path that millions do: stored lists, segments, taps and ranges."""
-    for name, size in SMALL_SIZES.items():
-        monkeypatch.setattr(f"airflow_batch.{name}", size)
+def small_sizes(limits):
+    """A few dozen records then take every path that millions do: stored lists, segments, pushdowns and ranges."""
+    limits(block_bytes=50, inline_bytes=40, pushdown_bytes=40, segment_bytes=100)
+    limits(loop_bytes_per_task=100, source_bytes_per_task=100)
+    with cut_small(64, 120):
+        yield
 
 
 @pytest.fixture
-def checkpoint_every(monkeypatch):
-    return lambda seconds: monkeypatch.setattr("airflow_batch.engine.loop.record_loop.CHECKPOINT_SECONDS", seconds)
+def checkpoint_every(limits):
+    return lambda seconds: limits(checkpoint_seconds=seconds)

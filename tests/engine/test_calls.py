@@ -134,9 +134,9 @@ def test_the_timeout_ends_a_regular_expression(tmp_path):
     assert "0.1 s" in report(tmp_path)["failures"][0]["message"]
 
 
-def test_the_progress_names_the_record_and_the_stage_that_hang(tmp_path, monkeypatch, caplog):
+def test_the_progress_names_the_record_and_the_stage_that_hang(tmp_path, limits, caplog):
     caplog.set_level("INFO")
-    monkeypatch.setattr("airflow_batch.engine.state.progress.BEAT_SECONDS", 0.002)
+    limits(progress_seconds=0.002)
 
     def hang(name):
         while name == "b" and "at record 1: \"b\", in stage 'hang'" not in caplog.text:

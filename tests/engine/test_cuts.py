@@ -71,10 +71,10 @@ def model(items, functions):
 
 
 @pytest.mark.parametrize("seed", range(100))
-def test_a_loop_and_what_follows_it_agree_with_the_model(seed, tmp_path, checkpoint_every, monkeypatch):
+def test_a_loop_and_what_follows_it_agree_with_the_model(seed, tmp_path, checkpoint_every, limits):
     chance = random.Random(seed)
     checkpoint_every(chance.choice([0.0002, 1]))
-    monkeypatch.setattr("airflow_batch.engine.loop.record_loop._WINDOW_BLOCKS", chance.choice([1, 256]))
+    limits(window_blocks=chance.choice([1, 256]))
     items = [chance.randrange(1000) for _ in range(chance.choice([0, 1, 5, 17, 60, 150]))]
     kinds = chance.choices(["transform", "filter", "when", "sync", "async", "bulk", "bulk", "nested"], k=3)
     links = {f"s{number}": link(kind, f"s{number}", chance) for number, kind in enumerate(kinds)}

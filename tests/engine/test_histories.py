@@ -22,9 +22,8 @@ REPEATS = {"retry": {"attempts": 2, "delay": 0, "on": ["ConnectionError"]}}
 
 
 @pytest.fixture(autouse=True)
-def _short_pauses(monkeypatch):
-    for name, seconds in [("FIRST_PROBE", 0.001), ("LONGEST_PROBE", 0.002), ("_POLL", 0.001)]:
-        monkeypatch.setattr(f"airflow_batch.engine.calls.outages.{name}_SECONDS", seconds)
+def _short_pauses(limits):
+    limits(first_probe_seconds=0.001, longest_probe_seconds=0.002, outage_poll_seconds=0.001)
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -138,9 +138,9 @@ class TestSelect:
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_records_with_equal_values_keep_their_order_through_failures_and_redrives(seed, tmp_path, monkeypatch):
+def test_records_with_equal_values_keep_their_order_through_failures_and_redrives(seed, tmp_path, limits):
     chance = random.Random(seed)
-    monkeypatch.setattr("airflow_batch.engine.loop.record_loop._WINDOW_BLOCKS", chance.choice([1, 128]))
+    limits(window_blocks=chance.choice([1, 128]))
     events = [{"n": n, "who": chance.choice("aaabcdef")} for n in range(120)]
     refused, applied, busy, lock = set(chance.sample(range(120), 3)), [], set(), threading.Lock()
 

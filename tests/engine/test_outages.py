@@ -19,9 +19,8 @@ REPEATS = {"retry": {"attempts": 2, "delay": 0}}
 
 
 @pytest.fixture(autouse=True)
-def _short_pauses(monkeypatch):
-    for name, seconds in [("FIRST_PROBE", 0.002), ("LONGEST_PROBE", 0.01), ("_POLL", 0.002)]:
-        monkeypatch.setattr(f"airflow_batch.engine.calls.outages.{name}_SECONDS", seconds)
+def _short_pauses(limits):
+    limits(first_probe_seconds=0.002, longest_probe_seconds=0.01, outage_poll_seconds=0.002)
 
 
 class Flaky:
@@ -97,8 +96,8 @@ def test_a_loop_that_tolerates_nothing_stops_at_the_record_that_fails(tmp_path):
     assert (report(tmp_path)["stats"], after.calls) == (stats(7, 1, unprocessed=32), NUMBERS[:7])
 
 
-def test_a_record_that_no_other_may_overtake_fails_after_a_while(tmp_path, monkeypatch):
-    monkeypatch.setattr("airflow_batch.engine.calls.outages.LONE_RECORD_SECONDS", 0.05)
+def test_a_record_that_no_other_may_overtake_fails_after_a_while(tmp_path, limits):
+    limits(lone_record_seconds=0.05)
     service = Flaky(calls=0, poison=[7])
     with pytest.raises(BatchError, match="max_failed_records"):
         run({"stages": loop(python("call", service, **REPEATS))}, tmp_path, ITEMS)
@@ -123,8 +122,8 @@ def test_after_the_timeout_the_records_are_unprocessed_and_a_redrive_runs_them(p
     assert redrive(pipeline, tmp_path) == sorted(service.answered) == NUMBERS
 
 
-def test_a_service_that_has_never_answered_gets_less_time(tmp_path, monkeypatch):
-    monkeypatch.setattr("airflow_batch.engine.calls.outages.FIRST_CONTACT_SECONDS", 0.05)
+def test_a_service_that_has_never_answered_gets_less_time(tmp_path, limits):
+    limits(first_contact_seconds=0.05)
     with pytest.raises(BatchError, match="has not answered in this run"):
         run({"stages": loop(python("call", Flaky(0, 10**9), **REPEATS))}, tmp_path, ITEMS)
 
@@ -156,8 +155,8 @@ def test_a_nested_loop_waits_out_an_outage(tmp_path):
     assert service.answered == NUMBERS
 
 
-def test_a_pause_shows_in_the_progress(tmp_path, monkeypatch):
-    monkeypatch.setattr("airflow_batch.engine.state.progress.BEAT_SECONDS", 0.01)
+def test_a_pause_shows_in_the_progress(tmp_path, limits):
+    limits(progress_seconds=0.01)
     seen = []
 
     def call(n):
@@ -193,8 +192,10 @@ def test_idempotent_requests_ride_out_a_gateway_that_is_down(method, headers, tm
 
 
 @pytest.mark.parametrize("has_connection", [False, True])
-def test_a_service_that_an_earlier_run_has_reached_gets_the_whole_timeout(has_connection, tmp_path, monkeypatch):
-    monkeypatch.setattr("airflow_batch.engine.calls.outages.FIRST_CONTACT_SECONDS", 0)
+def test_a_service_that_an_earlier_run_has_reached_gets_the_whole_timeout(
+    has_connection, tmp_path, monkeypatch, limits
+):
+    limits(first_contact_seconds=0)
 
     def call(server, path, run_id):
         monkeypatch.setenv("AIRFLOW_CONN_SHOP", server.connection())

@@ -4,7 +4,6 @@ from random import Random
 import pytest
 from msgspec import UNSET
 
-from airflow_batch.engine.search import finding
 from airflow_batch.engine.search.finding import Search, records_of
 from airflow_batch.errors import BatchError, LimitError
 from airflow_batch.store.local import LocalStore
@@ -32,11 +31,11 @@ def seen(record):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_pages_and_searches_agree_with_a_plain_model(tmp_path, monkeypatch, seed):
-    monkeypatch.setattr("airflow_batch.lists.writing.SEGMENT_BYTES", 900)
-    monkeypatch.setattr("airflow_batch.lists.writing.BLOCK_BYTES", 300)
+def test_pages_and_searches_agree_with_a_plain_model(tmp_path, monkeypatch, limits, seed):
+    limits(segment_bytes=900)
+    limits(block_bytes=300)
     monkeypatch.setattr("airflow_batch.lists.stored.MB", 800)
-    monkeypatch.setattr(finding, "STEP_SECONDS", -1000 if seed % 2 else 1000)
+    limits(search_step_seconds=-1000 if seed % 2 else 1000)
     random = Random(seed)
     items = [{"n": n, "word": random.choice(WORDS), "keep": random.random() < 0.8} for n in range(90)]
     answers = [random.choice(WORDS) for _ in items]
@@ -90,8 +89,8 @@ def test_text_is_found_however_its_source_escaped_it(tmp_path, text):
     assert [record.item for record in by_text(tmp_path, text, stage_id="rows")] == [json.loads(line)]
 
 
-def test_a_search_goes_through_loops_and_then_readers(tmp_path, monkeypatch):
-    monkeypatch.setattr("airflow_batch.engine.stages.source.BYTES_WORTH_A_TASK", 1)
+def test_a_search_goes_through_loops_and_then_readers(tmp_path, limits):
+    limits(source_bytes_per_task=1)
     reader = stage("rows", "read_file", {"path": "*.jsonl", "max_failed_records": -1})
     stages = [reader, *loop(stage("same", "json_transform"), items="{{stages.rows.output}}")]
     run({"stages": stages}, tmp_path, files={"a.jsonl": "1\n{77\n2\n", "b.jsonl": "{\n77\n4\n"}, workers=2)
@@ -101,8 +100,8 @@ def test_a_search_goes_through_loops_and_then_readers(tmp_path, monkeypatch):
     assert [(record.of, record.item) for record in by_index] == [("rows", 77)]
 
 
-def test_a_record_is_reached_without_reading_the_others_files(tmp_path, monkeypatch):
-    monkeypatch.setattr("airflow_batch.lists.writing.SEGMENT_BYTES", 1000)
+def test_a_record_is_reached_without_reading_the_others_files(tmp_path, monkeypatch, limits):
+    limits(segment_bytes=1000)
     run({"stages": loop(python("same", lambda n: n), block_size=100)}, tmp_path, {"items": list(range(3000))})
     opened, original = [], LocalStore.open
     monkeypatch.setattr(LocalStore, "open", lambda store, key: opened.append(key) or original(store, key))

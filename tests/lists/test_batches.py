@@ -16,16 +16,16 @@ import pyarrow.parquet as pq
 import pytest
 
 from airflow_batch.components.builtin.read_file import ReadFile
-from airflow_batch.engine import pushdown
 from airflow_batch.errors import BatchError, StoreError
 from airflow_batch.formats.arrow_json import python_values
 from airflow_batch.formats.foreign import to_json
+from airflow_batch.limits import Limits
 from airflow_batch.lists import arrays
 from airflow_batch.lists.batches import ColumnBatch
 from airflow_batch.lists.stored import StoredList
 from airflow_batch.lists.writing import ListWriter
 from airflow_batch.settings import settings
-from airflow_batch.store import open_store
+from airflow_batch.store import Store, open_store
 from airflow_batch.values import encode, encode_lines
 from tests.support.files import context, cut_small
 from tests.support.running import loop, redrive, report, run, stage, stored_run, transform
@@ -232,7 +232,7 @@ def test_arrow_spells_each_type_as_python_does(kind):
 def as_columns(spill_memory_mb):
     """Small tables are kept as columns, and with no memory to spare they take the shortcuts for large ones."""
     memory = patch.dict(os.environ, AIRFLOW__BATCH__SPILL_MEMORY_MB=str(spill_memory_mb))
-    with cut_small(256, 4000), memory, patch.object(pushdown, "WORTHWHILE_BYTES", 40):
+    with cut_small(256, 4000), memory, patch.object(Store, "limits", Limits(pushdown_bytes=40)):
         settings.cache_clear()
         yield
     settings.cache_clear()

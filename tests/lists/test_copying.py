@@ -15,8 +15,8 @@ ITEMS = [{"n": n} for n in range(200)]
 
 
 @pytest.fixture
-def items(tmp_path, monkeypatch):
-    monkeypatch.setattr("airflow_batch.lists.writing.SEGMENT_BYTES", 300)
+def items(tmp_path, monkeypatch, limits):
+    limits(segment_bytes=300)
     monkeypatch.setattr("airflow_batch.store.copying._COPY_BYTES", 100)
     return stored(ITEMS, open_store(str(tmp_path / "work"), create=True), "data")
 

@@ -29,9 +29,9 @@ def written(folder, blocks, first, second):
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_filters_of_filters_read_as_plain_lists_do(seed, tmp_path, monkeypatch):
+def test_filters_of_filters_read_as_plain_lists_do(seed, tmp_path, limits):
     chance = random.Random(seed)
-    monkeypatch.setattr("airflow_batch.lists.stored.BLOCK_BYTES", chance.choice([1, 60, 5000]))
+    limits(block_bytes=chance.choice([1, 60, 5000]))
     items = [{"a": chance.randrange(10), "b": chance.randrange(10), "text": "\r\n" * (n % 3)} for n in range(90)]
     size, a, b = chance.choice([1, 2, 7, 90]), chance.randrange(11), chance.randrange(11)
     blocks = [items[start : start + size] for start in range(0, 90, size)]

@@ -5,11 +5,14 @@ from pathlib import Path
 import pytest
 
 from airflow_batch.errors import StoreError
+from airflow_batch.limits import Limits
 from airflow_batch.lists.packing import pack, unpack
 from airflow_batch.lists.streaming import json_within
-from airflow_batch.lists.writing import INLINE_BYTES, stored
+from airflow_batch.lists.writing import stored
 from airflow_batch.store import open_store
 from tests.support.running import plain
+
+INLINE_BYTES = Limits().inline_bytes
 
 
 @pytest.fixture
@@ -18,10 +21,9 @@ def store(tmp_path):
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_any_part_of_a_stored_list_is_that_of_the_plain_one(seed, store, monkeypatch):
+def test_any_part_of_a_stored_list_is_that_of_the_plain_one(seed, store, limits):
     chance = random.Random(seed)
-    for name in ("stored.BLOCK_BYTES", "writing.BLOCK_BYTES", "writing.SEGMENT_BYTES"):
-        monkeypatch.setattr(f"airflow_batch.lists.{name}", chance.randint(1, 300))
+    limits(block_bytes=chance.randint(1, 300), segment_bytes=chance.randint(1, 300))
     items = [chance.choice([None, n, 2**70, "a\n\u2028" * n, {"b": [n]}]) for n in range(chance.randrange(80))]
     kept = stored(items, store, "here")
     assert (len(kept), list(kept), plain(kept)) == (len(items), items, items)

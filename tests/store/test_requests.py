@@ -8,7 +8,7 @@ from unittest.mock import patch
 import pytest
 
 from airflow_batch.errors import BatchError
-from airflow_batch.store import open_store, view
+from airflow_batch.store import open_store
 from airflow_batch.store.local import LocalStore
 from airflow_batch.store.remote import WRITTEN_ONCE
 from tests.support.running import RUN_ID, loop, python, run, stage
@@ -82,8 +82,8 @@ def test_the_engine_never_changes_a_file_that_is_cached(tmp_path):
     assert {len(versions) for key, versions in contents.items() if WRITTEN_ONCE.fullmatch(key)} == {1}
 
 
-def test_a_folder_that_one_process_has_to_itself_gives_the_same_answers(store, tmp_path, monkeypatch):
-    monkeypatch.setattr(view, "LIFETIME_SECONDS", 3600)
+def test_a_folder_that_one_process_has_to_itself_gives_the_same_answers(store, tmp_path, limits):
+    limits(view_seconds=3600)
     random, model = Random(1), open_store(str(tmp_path))
     keys, folders = ["r/a/1", "r/a/12", "r/ab/1", "r/b/c/1", "s/1"], ["r/a", "r/ab", "r/b", "r/b/c", "r"]
     with store.exclusively("r"):
@@ -98,8 +98,8 @@ def test_a_folder_that_one_process_has_to_itself_gives_the_same_answers(store, t
                 assert (store.get(key), store.names(folder)) == (model.get(key), names)
 
 
-def test_nothing_is_asked_twice_of_such_a_folder_until_the_process_forks(store, requests, monkeypatch):
-    monkeypatch.setattr(view, "LIFETIME_SECONDS", 3600)
+def test_nothing_is_asked_twice_of_such_a_folder_until_the_process_forks(store, requests, limits):
+    limits(view_seconds=3600)
     with store.exclusively("r"):
         assert store.names("r/a") == []
         store.put("r/a/1", b"1")
@@ -111,8 +111,8 @@ def test_nothing_is_asked_twice_of_such_a_folder_until_the_process_forks(store, 
         assert store.get("r/a/1") == b"2"
 
 
-def test_a_short_run_makes_few_requests(store, requests, tmp_path, monkeypatch):
-    monkeypatch.setattr(view, "LIFETIME_SECONDS", 3600)
+def test_a_short_run_makes_few_requests(store, requests, tmp_path, limits):
+    limits(view_seconds=3600)
     each = loop(stage("same", "json_transform"), items="{{stages.read.output}}")
     save = stage("save", "write_file", {"data": "{{stages.each.output}}", "path": "b.jsonl"})
     pipeline = {"stages": [stage("read", "read_file", {"path": "a.jsonl"}), *each, save]}

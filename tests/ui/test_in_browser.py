@@ -107,8 +107,8 @@ def test_records_are_found_and_counts_open_them(tab, screen):
     screen.check()
 
 
-def test_a_text_search_shows_its_progress_and_stops(tab, screen, monkeypatch):
-    monkeypatch.setattr("airflow_batch.engine.search.finding.STEP_SECONDS", -1000)
+def test_a_text_search_shows_its_progress_and_stops(tab, screen, limits):
+    limits(search_step_seconds=-1000)
     charge(tab, block_size=100)
     page, held = screen.open(), []
     page.route("**/search?*cursor=each*", lambda route: held.append(route))

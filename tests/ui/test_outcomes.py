@@ -85,7 +85,7 @@ def test_dropped_failures_are_counted(tab):
     assert ("its records have changed" in reason, "drops 1 record that" in note) == (True, True)
 
 
-def test_a_load_shows_its_refused_rows_and_its_progress(tab, tmp_path, monkeypatch):
+def test_a_load_shows_its_refused_rows_and_its_progress(tab, tmp_path, limits):
     scenes.refused_rows(tab)
     load = tab.stages()["load"]
     assert (load["counts"]["succeeded"], load["is_ranged"], [group["index"] for group in load["errors"]]) == (
@@ -96,7 +96,7 @@ def test_a_load_shows_its_refused_rows_and_its_progress(tab, tmp_path, monkeypat
     assert records(tab, "failed", "load") == tab.get("search", text="-777")["records"] != []
     assert tab.redrive().json() == {"stages": ["load"]}
 
-    monkeypatch.setattr("airflow_batch.engine.state.progress.BEAT_SECONDS", -1)
+    limits(progress_seconds=-1)
     run = stored_run(tmp_path)
     CallProgress(run.store, Attempt.begin(run.store, run.stage_folder("load"), "load").folder).publish(3, 6)
     tab.set("running", {"load": "running"})
@@ -104,8 +104,8 @@ def test_a_load_shows_its_refused_rows_and_its_progress(tab, tmp_path, monkeypat
     assert (load["state"], load["fraction"], load["seconds_left"] is None) == ("running", 0.5, False)
 
 
-def test_a_pause_for_an_outage(tab, monkeypatch):
-    monkeypatch.setattr("airflow_batch.engine.state.progress.BEAT_SECONDS", 0.02)
+def test_a_pause_for_an_outage(tab, limits):
+    limits(progress_seconds=0.02)
     with scenes.outage(tab):
         for _ in range(3000):
             if (each := tab.stages()["each"])["pause"]:

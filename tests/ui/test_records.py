@@ -78,8 +78,8 @@ def test_more_types_of_error_than_a_commit_lists(tab):
     assert indices(tab.get("stages/each/failures", type="Error69")) == [69]
 
 
-def test_failures_and_the_current_item_while_the_loop_runs(tab, tmp_path, monkeypatch):
-    monkeypatch.setattr("airflow_batch.engine.state.progress.BEAT_SECONDS", 0.02)
+def test_failures_and_the_current_item_while_the_loop_runs(tab, tmp_path, limits):
+    limits(progress_seconds=0.02)
     seen = {}
 
     def watch():
@@ -99,8 +99,8 @@ def test_failures_and_the_current_item_while_the_loop_runs(tab, tmp_path, monkey
     assert (seen["state"], seen["fraction"], indices(seen["page"])) == ("running", 0.2, [1, 2])
 
 
-def test_a_readers_failures_are_numbered_over_all_its_ranges(tab, monkeypatch):
-    monkeypatch.setattr("airflow_batch.engine.stages.source.BYTES_WORTH_A_TASK", 1)
+def test_a_readers_failures_are_numbered_over_all_its_ranges(tab, limits):
+    limits(source_bytes_per_task=1)
     reader = stage("rows", "read_file", {"path": "*.jsonl", "max_failed_records": -1})
     tab.run([reader], files={"a.jsonl": "1\n2\n{\n", "b.jsonl": "3\n[\n4\n"}, workers=2)
     assert indices(tab.get("stages/rows/failures")) == [2, 4]

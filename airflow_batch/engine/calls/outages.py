@@ -9,23 +9,18 @@ import logging
 import threading
 import time
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from airflow_batch.engine.messages import describe
 from airflow_batch.errors import TRANSIENT_ERRORS, OutageError, ServiceError
+from airflow_batch.limits import Limits
 from airflow_batch.pipeline.model import Stage
 
 log = logging.getLogger(__name__)
 
 FAILURES_IN_A_ROW = 3
 """So many records must fail, with no answer between, before the service counts as down."""
-FIRST_CONTACT_SECONDS = 30.0
-"""The longest pause for a service that has never answered, whose address is more likely wrong."""
-LONE_RECORD_SECONDS = 60.0
-"""How long a record is held if no other may be tried meanwhile, so that nothing tells whose fault the error is."""
-FIRST_PROBE_SECONDS, LONGEST_PROBE_SECONDS = 0.5, 10.0
-_POLL_SECONDS = 0.02
 
 
 class RecordAbandoned(BaseException):
@@ -58,6 +53,7 @@ class OutagePolicy:
     """Whether a record has succeeded in this run, in any task."""
     was_reached: Callable[[Stage], bool] = lambda stage: False
     """Whether an earlier run has reached a stage's service."""
+    limits: Limits = field(default_factory=Limits)
 
 
 @dataclass(eq=False)
@@ -154,7 +150,7 @@ class CircuitBreaker:
             if self._failures >= FAILURES_IN_A_ROW:
                 self._begin_pause()
             if was_probe:
-                self._probe_interval = min(2 * self._probe_interval, LONGEST_PROBE_SECONDS)
+                self._probe_interval = min(2 * self._probe_interval, self._policy.limits.longest_probe_seconds)
                 self._next_probe = time.monotonic() + self._probe_interval
             if not self._may_repeat(error):
                 return False
@@ -188,14 +184,14 @@ class CircuitBreaker:
             for earlier in peers[: peers.index(waiter)]:
                 earlier.is_overtaken = self._stage.traits.effects
         while not self._is_next(waiter):
-            await self._sleep(_POLL_SECONDS)
+            await self._sleep(self._policy.limits.outage_poll_seconds)
         if waiter.loop.has_stopped and peers[0] is not waiter:
             raise RecordAbandoned
 
     async def _turn(self, waiter: _Waiter) -> bool:
         """Waits until the record is to be called again, and returns whether with retries. It may raise instead."""
         while (retries := self._decide(waiter)) is None:
-            await self._sleep(_POLL_SECONDS)
+            await self._sleep(self._policy.limits.outage_poll_seconds)
         return retries
 
     def _decide(self, waiter: _Waiter) -> bool | None:
@@ -235,8 +231,8 @@ class CircuitBreaker:
 
     def _begin_pause(self) -> None:
         if self._paused_at is None:
-            self._paused_at, self._probe_interval = time.monotonic(), FIRST_PROBE_SECONDS
-            self._next_probe = self._paused_at + FIRST_PROBE_SECONDS
+            self._paused_at, self._probe_interval = time.monotonic(), self._policy.limits.first_probe_seconds
+            self._next_probe = self._paused_at + self._policy.limits.first_probe_seconds
             self._has_answered = (
                 self._has_answered or self._policy.has_answered() or self._policy.was_reached(self._stage)
             )
@@ -245,7 +241,11 @@ class CircuitBreaker:
 
     @property
     def _patience(self) -> float:
-        return self._policy.timeout if self._has_answered else min(self._policy.timeout, FIRST_CONTACT_SECONDS)
+        return (
+            self._policy.timeout
+            if self._has_answered
+            else min(self._policy.timeout, self._policy.limits.first_contact_seconds)
+        )
 
     def _check_patience(self, waiter: _Waiter, paused: float) -> None:
         if paused > self._patience:
@@ -255,7 +255,7 @@ class CircuitBreaker:
                 f"unprocessed, and a redrive runs them. The last error: {self._last_error}"
             )
         is_alone = self._failures < FAILURES_IN_A_ROW and not getattr(waiter.error, "unreachable", False)
-        if waiter.error and is_alone and paused > LONE_RECORD_SECONDS and not self._is_probing:
+        if waiter.error and is_alone and paused > self._policy.limits.lone_record_seconds and not self._is_probing:
             self._paused_at = None
             raise waiter.error
 
@@ -263,7 +263,7 @@ class CircuitBreaker:
         """A call that may be repeated costs nothing, but each waiter gets its turn, as any one may be at fault."""
         in_turn = (each for each in self._waiters if not each.loop.is_sequential or self._peers(each)[0] is each)
         since = self._paused_at or 0.0
-        return min(in_turn, key=lambda each: each.tried_at or since + LONGEST_PROBE_SECONDS)
+        return min(in_turn, key=lambda each: each.tried_at or since + self._policy.limits.longest_probe_seconds)
 
     def _peers(self, waiter: _Waiter) -> list[_Waiter]:
         return [each for each in self._waiters if each.loop is waiter.loop]

@@ -27,6 +27,7 @@ from airflow_batch.expressions import (
     variable,
     variables_in,
 )
+from airflow_batch.limits import Limits
 from airflow_batch.pipeline.model import Stage
 
 RECORDS = "records"
@@ -85,6 +86,7 @@ class BodyOptions:
     may_lack_keys: bool = True
     """False if every item is known to have its `key`, so that none need be failed for want of one."""
     observer: Observer = UNOBSERVED
+    limits: Limits = field(default_factory=Limits)
 
 
 class Body:

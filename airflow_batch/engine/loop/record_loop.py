@@ -20,9 +20,6 @@ from airflow_batch.errors import TASK_ERRORS, OutageError
 from airflow_batch.pipeline.model import Stage
 from airflow_batch.stats import PENDING
 
-CHECKPOINT_SECONDS = 1.0
-_WINDOW_BLOCKS = 128
-"""How far workers may run ahead of a slow record. This bounds the loop's memory."""
 _MOST_EXTRA_WORKERS = 16
 """How many further records may be tried while others are held for a service that seems to be down."""
 
@@ -98,7 +95,7 @@ class RecordLoop:
         self._order, self._in_flight = order, in_flight
         self._outer_loop: RecordLoop | None = parent[0] if parent else None
         self._outer_record: TrackedRecord | None = parent[1] if parent else None
-        self._executor = body.runtime.executor
+        self._executor, self._limits = body.runtime.executor, body.options.limits
         self._allowed_failures = allowed_failures
         self._lock = threading.RLock()
         self._semaphore = self._executor.semaphore()
@@ -118,7 +115,7 @@ class RecordLoop:
         """
         self._blocks: Iterator[RecordBlock] | None = blocks
         self._checkpoints, self._pause, self._feeding = checkpoints, pause, True
-        self._set_due(time.monotonic() + CHECKPOINT_SECONDS if checkpoints or pause else math.inf)
+        self._set_due(time.monotonic() + self._limits.checkpoint_seconds if checkpoints or pause else math.inf)
         try:
             await self._executor.together(self.compiled.body.width, self._worker)
             if self._extra_error:
@@ -373,7 +370,7 @@ class RecordLoop:
     def _window_is_full(self) -> bool:
         if self._order and self._order.is_backed_up:
             return True
-        if len(self.window) < _WINDOW_BLOCKS + self.compiled.body.width:
+        if len(self.window) < self._limits.window_blocks + self.compiled.body.width:
             return False
         return self.window[-1].start - self.window[0].start > self._grouped
 
@@ -384,7 +381,7 @@ class RecordLoop:
     async def _take_checkpoint(self) -> None:
         await self._executor.call(self.checkpoint)
         with self._lock:  # Timed from its end, or a slow store would leave no time for records.
-            self._set_due(time.monotonic() + CHECKPOINT_SECONDS)
+            self._set_due(time.monotonic() + self._limits.checkpoint_seconds)
 
     async def _hand_on(self) -> None:
         self.hand_on()

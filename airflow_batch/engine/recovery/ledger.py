@@ -31,7 +31,6 @@ from airflow_batch.store import Store
 
 _SIZE_RATIO = 4
 """A layer is merged into the one before it unless that is so many times larger."""
-_SMALL_ROWS = 50_000
 _LEFTOVER_SECONDS = 30 * 86400
 """How long an attempt is kept that can neither be skipped nor removed."""
 
@@ -216,11 +215,11 @@ class Ledger:
 
     def _tidy(self) -> None:
         """Merges the latest layers where they have come near the size of the one before, and saves the head."""
-        head = self.head
-        if (first := _first_to_merge(head.seen)) is not None:
+        head, small = self.head, self.store.limits.small_layer_rows
+        if (first := _first_to_merge(head.seen, small)) is not None:
             rows, head.seen[first:] = self._latest(head.seen[first:]), []
             self._add(head.seen, f"FROM {rows}")
-        if (first := _first_to_merge(head.layers)) is not None:
+        if (first := _first_to_merge(head.layers, small)) is not None:
             rows, head.layers[first:] = self._attempts(first), []
             # A row of a later layer must stay for as long as it hides an earlier one.
             is_spent = f"""{first == 0} AND stored_at < {time.time() - _LEFTOVER_SECONDS} AND if(
@@ -242,8 +241,8 @@ def read_at(tables: Tables, plan: LoopPlan) -> str:
     return f"if(key IN (FROM {tables.open(plan.refreshed)}), {milliseconds(plan.created)}, {plan.read_at})::BIGINT"
 
 
-def _first_to_merge(layers: list[Layer]) -> int | None:
+def _first_to_merge(layers: list[Layer], small: int) -> int | None:
     first = len(layers) - 1
-    while first > 0 and layers[first - 1].rows < max(_SMALL_ROWS, _SIZE_RATIO * sum(x.rows for x in layers[first:])):
+    while first > 0 and layers[first - 1].rows < max(small, _SIZE_RATIO * sum(x.rows for x in layers[first:])):
         first -= 1
     return first if first < len(layers) - 1 else None

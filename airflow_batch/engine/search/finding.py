@@ -21,7 +21,6 @@ from airflow_batch.engine.state.plans import LoopPlan, latest_plan
 from airflow_batch.errors import BatchError, LimitError
 
 LONGEST_TEXT = 1000
-STEP_SECONDS = 0.5
 _INDEX = re.compile(r"\d{1,18}|\d{1,3}(,\d{3}){1,5}", re.ASCII)
 
 
@@ -53,7 +52,7 @@ class Search:
     def __init__(self, run: StoredRun, text: str, stage_id: str | None = None) -> None:
         if not 0 < len(text) <= LONGEST_TEXT:
             raise LimitError(f"The text to find must have 1 to {LONGEST_TEXT:,} characters, and has {len(text):,}.")
-        self._text = text.encode(errors="replace").decode()
+        self._text, self._step_seconds = text.encode(errors="replace").decode(), run.store.limits.search_step_seconds
         found = (records_of(run, each) for each in ([stage_id] if stage_id else stage_ids(run)))
         # What a loop did with a record says more than that a reader has read it, so loops come first.
         self._stages = sorted(filter(None, found), key=lambda records: not isinstance(records, LoopRecords))
@@ -88,7 +87,7 @@ class Search:
                 found.append(index)
             now = time.monotonic()
             # Getting back to the cursor means reading up to it within one file. Slow stores get longer steps for it.
-            deadline = deadline or now + STEP_SECONDS + 2 * (now - began)
+            deadline = deadline or now + self._step_seconds + 2 * (now - began)
             if (now >= deadline or len(found) == limit) and index + 1 < records.total:
                 return found, index + 1
         return found, None

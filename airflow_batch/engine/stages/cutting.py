@@ -2,16 +2,14 @@
 
 from airflow_batch.components.builtin.foreach import ForEach
 from airflow_batch.engine.stages.base import Capacity
+from airflow_batch.lists.stored import StoredList
 from airflow_batch.pipeline import Stage
-from airflow_batch.settings import MB
 
 FEW_ITEMS = 16
-BYTES_WORTH_A_TASK = 2 * MB
-"""Of records that only compiled stages touch."""
 
 
-def items_per_range(stage: Stage, config: ForEach, total: int, size: int, capacity: Capacity, has_hooks: bool) -> int:
-    """For `total` items that take `size` bytes."""
+def items_per_range(stage: Stage, config: ForEach, items: StoredList, capacity: Capacity, has_hooks: bool) -> int:
+    total = len(items)
     at_least = _ceiling(total, capacity.most_ranges)
     if config.ordered_by is not None:
         return max(total, 1)
@@ -25,7 +23,7 @@ def items_per_range(stage: Stage, config: ForEach, total: int, size: int, capaci
         return max(at_least, 1)
 
     group = max((bulk.size or 1 for bulk in bulks), default=1)
-    worthwhile = total // group if stage.waits else size // BYTES_WORTH_A_TASK
+    worthwhile = total // group if stage.waits else items.size // items.store.limits.loop_bytes_per_task
     ranges = max(min(capacity.ranges, config.max_parallel, worthwhile), 1) if config.parallel else 1
     return max(_ceiling(total, ranges * group) * group, at_least, 1)
 

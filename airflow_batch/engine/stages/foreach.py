@@ -249,7 +249,7 @@ class ForEachRunner(RangedRunner[LoopPlan]):
         has_hooks = total <= FEW_ITEMS and any(
             each.component.has_hooks(each.spec.config, each.folder or folder) for each in called
         )
-        step = items_per_range(self.stage, self.config, total, items.size, capacity, has_hooks)
+        step = items_per_range(self.stage, self.config, items, capacity, has_hooks)
         if step == 1 and "label" in self.stage.trees:
             return [Range(index, index + 1, self._label(index, item)) for index, item in enumerate(items)]
         bounds = [(start, min(start + step, total)) for start in range(0, total, step)]

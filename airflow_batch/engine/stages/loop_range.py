@@ -15,7 +15,6 @@ from airflow_batch.engine.calls.outages import OutagePolicy
 from airflow_batch.engine.calls.pacing import Share, Sharing
 from airflow_batch.engine.calls.runtime import Runtime
 from airflow_batch.engine.error_groups import grouped, merged
-from airflow_batch.engine.loop import record_loop
 from airflow_batch.engine.loop.blocks import RecordBlock
 from airflow_batch.engine.loop.body import Body, BodyOptions
 from airflow_batch.engine.loop.driver import Feed, drive_loop
@@ -154,11 +153,13 @@ class LoopRange:
     def _run_records(self, journal: Journal, supervision: Supervision | None) -> Counts:
         """Returns the counts of the records that were taken over without being run."""
         run, stage, config, plan, state = self._run, self._stage, self._config, self._plan, journal.state
-        scope = run.scope([*body_trees(stage), *run.stand_ins.trees(stage)])
+        limits, scope = self._store.limits, run.scope([*body_trees(stage), *run.stand_ins.trees(stage)])
         lists = ListFactory(partial(ListWriter, self._store, f"{journal.data_folder}/scratch"))
         lists.has_long_lists = scope.has_long_lists
         contacts = Contacts(self._store, run.pipeline.name, stage, scope)
-        outages = OutagePolicy(config.outage_timeout, lambda: self._has_succeeded(loop, writer), contacts.has_reached)
+        outages = OutagePolicy(
+            config.outage_timeout, lambda: self._has_succeeded(loop, writer), contacts.has_reached, limits
+        )
         sharing = Sharing(self._store, run.stage_folder(stage.id), len(plan.ranges) > 1, self._waits.__setitem__)
         runtime = Runtime(run.pipeline.folder, lists, sharing, outages=outages, stand_ins=run.stand_ins)
         nested_log = NestedLogWriter(self._store, plan, self._number, durable=journal.durable)
@@ -170,19 +171,16 @@ class LoopRange:
             columns=None if self._removes else plan.columns,
             may_lack_keys=plan.has_null_keys,
             observer=run.observer,
+            limits=limits,
         )
         body = Body(stage, scope, runtime, self._share.of(config.max_parallel) if config.parallel else 1, options)
         if not (runtime.lifecycle.pauses or runtime.lifecycle.buffers_to_the_end):
-            nested_log.interval = record_loop.CHECKPOINT_SECONDS
+            nested_log.interval = limits.checkpoint_seconds
 
         turn, variables = self._carried_variables(state)
         size = StoredList(self._store, plan.items).size
         pushdowns = pushdown.pushdowns_for(run, stage, size) if config.collect_results else NO_PUSHDOWNS
-        if (
-            on_fields := partial_loop(body, pushdowns)
-            if size > pushdown.WORTHWHILE_BYTES and not plan.skips_most
-            else None
-        ):
+        if on_fields := partial_loop(body, pushdowns) if size > limits.pushdown_bytes and not plan.skips_most else None:
             pushdowns = on_fields.pushdowns
         writer = RangeWriter(
             stage,

@@ -14,7 +14,6 @@ from airflow_batch.components.base import StageContext
 from airflow_batch.components.source import MalformedSourceError, Piece, Source, add_findings
 from airflow_batch.engine.calls.executors import timed_out
 from airflow_batch.engine.calls.runtime import Runtime
-from airflow_batch.engine.loop import record_loop
 from airflow_batch.engine.loop.keys import content_digest
 from airflow_batch.engine.pushdown import pushdowns_for
 from airflow_batch.engine.recovery.decisions import Decision, StoredWork, WantedWork, decide
@@ -32,12 +31,10 @@ from airflow_batch.engine.state.progress import Progress, reporting
 from airflow_batch.errors import BatchError
 from airflow_batch.formats.chunk import Chunk
 from airflow_batch.lists.stored import StoredList
-from airflow_batch.lists.writing import SEGMENT_BYTES
 from airflow_batch.retries import call_with_retries
 from airflow_batch.settings import MB
 from airflow_batch.stats import Counts
 
-BYTES_WORTH_A_TASK = 4 * MB
 _QUICK_BYTES, _QUICK_PIECES = 16 * MB, 16
 
 
@@ -73,7 +70,7 @@ class SourceRunner(RangedRunner[SourcePlan]):
             )
             if not edited and (previous.pieces, previous.kept.keys()) == (plan.pieces, plan.kept.keys()):
                 return previous
-        plan.ranges = _cut(plan.pieces or [], capacity)
+        plan.ranges = _cut(plan.pieces or [], capacity, self.store.limits.source_bytes_per_task)
         return plan
 
     def is_quick(self, plan: Plan) -> bool:
@@ -170,10 +167,10 @@ class SourceRunner(RangedRunner[SourcePlan]):
         bounds, failure_counts = plan.ranges[number], FailureCounts(self.store, plan, number)
         pushdowns = pushdowns_for(self.run, self.stage, sum(piece.size for piece in plan.pieces or []))
         out = Checkpointer(journal, failure_counts, pushdowns, 0)
-        commits = journal.state.commits
+        commits, limits = journal.state.commits, self.store.limits
         at, skipped = (commits and commits[-1].bookmark) or (bounds.start, 0)
         limit = math.inf if self._bound[0].max_failed_records < 0 else self._bound[0].max_failed_records
-        allowed, due = limit, time.monotonic() + record_loop.CHECKPOINT_SECONDS
+        allowed, due = limit, time.monotonic() + limits.checkpoint_seconds
         timeout = self.stage.spec.timeout or math.inf
         deadline = time.monotonic() + timeout
         as_batches = self._bound[0].gains_from_batches(plan.pieces or [])
@@ -198,11 +195,15 @@ class SourceRunner(RangedRunner[SourcePlan]):
                         out.add(chunk.count + len(failures), Counts(chunk.count, len(failures)), failures)
                         if chunk.findings:
                             add_findings(findings.setdefault(at, {}), chunk.findings)
-                        if out.counts.failed > allowed or time.monotonic() > due or out.output.size > SEGMENT_BYTES:
+                        if (
+                            out.counts.failed > allowed
+                            or time.monotonic() > due
+                            or out.output.size > limits.segment_bytes
+                        ):
                             out.commit(bookmark=(at, read), piece_ends=piece_ends, findings=findings)
                             piece_ends, findings = {}, {}
                             allowed = limit - failure_counts.beside(journal.state.generation)
-                            due = time.monotonic() + record_loop.CHECKPOINT_SECONDS
+                            due = time.monotonic() + limits.checkpoint_seconds
                             if out.counts.failed > allowed:
                                 return
                     piece_ends[at] = out.counts
@@ -221,12 +222,12 @@ def _findings(commits: StageCommits) -> dict[str, Any]:
     return merged
 
 
-def _cut(pieces: list[Piece], capacity: Capacity) -> list[Range]:
+def _cut(pieces: list[Piece], capacity: Capacity, least_bytes: int) -> list[Range]:
     """Consecutive pieces, in ranges of about the same size."""
     ends = list(accumulate(max(piece.size, 1) for piece in pieces))
     if not ends:
         return []
-    count = max(min(capacity.ranges, capacity.most_ranges, ends[-1] // BYTES_WORTH_A_TASK), 1)
+    count = max(min(capacity.ranges, capacity.most_ranges, ends[-1] // least_bytes), 1)
     middles = [end - piece.size / 2 for end, piece in zip(ends, pieces, strict=True)]
     cuts = sorted({0, len(pieces), *(bisect_left(middles, ends[-1] * part / count) for part in range(1, count))})
     return [Range(*bounds, f"part {number}") for number, bounds in enumerate(pairwise(cuts), 1)]

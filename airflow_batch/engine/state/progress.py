@@ -17,7 +17,6 @@ from airflow_batch.values import as_decimal
 
 log = logging.getLogger(__name__)
 
-BEAT_SECONDS = 1.0
 _BEATS_PER_LOG_LINE = 5
 _MOST_SAMPLES = 120
 
@@ -62,7 +61,7 @@ class CallProgress:
     def __init__(self, store: Store, attempt_folder: str) -> None:
         self._store, self._key = store, f"{attempt_folder}/progress.json"
         self._wait_key = f"{attempt_folder}/waiting.json"
-        self._due = time.monotonic() + BEAT_SECONDS
+        self._due = time.monotonic() + self._store.limits.progress_seconds
 
     def publish_wait(self, stage_id: str, note: str | None) -> None:
         """Says that the call waits for a shared rate, or with None that it no longer does."""
@@ -74,7 +73,7 @@ class CallProgress:
 
     def publish(self, done: int, total: int | None) -> None:
         if time.monotonic() > self._due:
-            self._due = time.monotonic() + BEAT_SECONDS
+            self._due = time.monotonic() + self._store.limits.progress_seconds
             with suppress(StoreError):
                 self._store.save(self._key, (done, total))
 
@@ -109,7 +108,7 @@ def reporting(store: Store, plan: Plan, number: int, measure: Callable[[], Progr
 
     def beat() -> None:
         beats = 0
-        while not ended.wait(BEAT_SECONDS):
+        while not ended.wait(store.limits.progress_seconds):
             progress = publish()
             if (beats := beats + 1) % _BEATS_PER_LOG_LINE == 0:
                 at = f"; at record {progress.current_index}: {progress.current_item}" if progress.current_item else ""
