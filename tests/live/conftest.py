@@ -1,9 +1,10 @@
 import socket
+import sys
 import threading
 
 import pytest
 
-from tests.support.airflow import TestAirflow
+from tests.support.airflow import PYTHON, TestAirflow
 
 
 @pytest.fixture(scope="session")
@@ -28,5 +29,7 @@ def metrics():
 def airflow(tmp_path_factory, metrics):
     statsd = {"ON": "true", "HOST": "127.0.0.1", "PORT": str(metrics.port), "INFLUXDB_ENABLED": "true"}
     env = {f"AIRFLOW__METRICS__STATSD_{name}": value for name, value in statsd.items()}
+    if sys.executable != PYTHON:  # The environments of other versions have no StatsD client.
+        env = {}
     with TestAirflow(tmp_path_factory.mktemp("airflow"), env) as running:
         yield running
