@@ -140,5 +140,6 @@ def _prepared(
 
 
 def _save(run: StoredRun) -> StoredRun:
+    run.note_change()
     run.store.save(f"{run.home}/pin.json", run.manifest, durable=True)
     return run

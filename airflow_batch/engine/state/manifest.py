@@ -12,6 +12,8 @@ from airflow_batch.engine.state.previous import PreviousRun, note_end
 from airflow_batch.engine.state.watermarks import Watermark
 from airflow_batch.store import Store, key_part
 
+CHANGES = "index/changes"
+
 
 class AssetEvent(Struct, frozen=True, forbid_unknown_fields=True):
     """An update of an asset that has started a run: one member of `run.events`."""
@@ -167,13 +169,20 @@ class StoredRun:
         return end if end and (end.nonce, end.generation) == (self.manifest.nonce, self.manifest.generation) else None
 
     def mark_ended(self, *, succeeded: bool, watermark: str | None = None) -> None:
+        self.note_change()
         note_end(self, succeeded=succeeded)
         self.store.save(
             f"{self.home}/end.json",
             End(self.manifest.nonce, self.manifest.generation, time.time(), succeeded, watermark),
         )
 
+    def note_change(self) -> None:
+        """Tells the index of runs not to trust what it has of this one. It must come before the change itself."""
+        name = self.home.removeprefix("runs/").replace("/", ".")
+        self.store.put(f"{CHANGES}/{name}.{milliseconds(time.time())}", b"", durable=True)
+
     def mark_running(self) -> None:
+        self.note_change()
         self.store.delete(f"{self.home}/end.json")
 
     def input(self) -> dict[str, Any]:
