@@ -29,6 +29,8 @@ def test_all_contenders_agree(part, tmp_path):
         pytest.skip(f"{NEEDS[part]} is not installed: it comes with the extra `bench`")
     if part == "parsing" and not harness.PEERS.exists():
         pytest.skip("dag-factory is not installed: `make bench` does that")
+    if part == "guards" and not all((harness.ROOT / ".venv" / peer).exists() for peer in ("curator", "daft")):
+        pytest.skip("Curator and Daft are not installed: `make bench` does that")
     if part in ("services", "tables", "slow_tables") and not find_binaries():
         pytest.skip("PostgreSQL is not installed")
     options = ["--scale=0.001", "--repeat=1", f"--data={tmp_path}", f"--json={tmp_path / 'rows.json'}"]

@@ -188,8 +188,8 @@ def test_very_many_failures_make_a_short_log(tmp_path, caplog):
 def test_a_lookup_table_is_not_read_for_every_record(lookup, tmp_path, monkeypatch):
     from airflow_batch.lists.stored import StoredList
 
-    read, reads = StoredList._read, []
-    monkeypatch.setattr(StoredList, "_read", lambda *given: reads.append(given[1].key) or read(*given))
+    read, reads = StoredList._cut, []
+    monkeypatch.setattr(StoredList, "_cut", lambda *given, **more: reads.append(given[1].key) or read(*given, **more))
     table = stage("table", "json_transform", {"data": [{"id": n} for n in range(100)]})
     stages = [table, *loop(stage("find", "json_transform", {"data": f"{{{{{lookup}}}}}"}))]
     assert run({"stages": stages}, tmp_path, {"items": list(range(100))}) == list(range(100))

@@ -1,7 +1,9 @@
 """Records on their way through a loop, and what became of each."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from itertools import compress
 from typing import Any, TypeVar
 
@@ -51,6 +53,8 @@ class RecordBlock:
         """Each `record.change` other than "added"."""
         self.stages = bytearray(len(items))
         """For each record, the last stage that it is known to have reached, counted from 1."""
+        self.whens: dict[str, bytearray] = defaultdict(partial(bytearray, len(items)))
+        """For each stage that has a `when`, a byte for each record: 1 if it held, 2 if not, 0 if it was not asked."""
         self.rejected: dict[int, Exception] = {}
         """The records that fail without being run, such as one with a null key."""
         self.nested_work: dict[int, dict[str, Any]] = {}

@@ -14,7 +14,7 @@ bulk stage before it. For one `json_transform`, the only section is in essence:
 
 import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -280,7 +280,7 @@ class _SectionWriter:
         """The stage's `when`, and the catch that makes an error this record's alone."""
         with self._block("try:"):
             self._ask(self._body.options.observer.stage_reached, bound)
-            with self._when(bound.when):
+            with self._when(bound):
                 self._ask(self._body.options.observer.stage_beginning, bound)
                 yield
         with self._block("except Exception as error:"):
@@ -300,8 +300,20 @@ class _SectionWriter:
             facts = f"{body.index}, {body.value}, {bound.locals['output']}, {body.errors}"
             self._line(f"{self._constant(body.options.observer.stage_ended)}({self._constant(bound.stage)}, {facts})")
 
-    def _when(self, condition: Tree | None) -> AbstractContextManager[Any]:
-        return nullcontext() if condition is None else self._block(f"if {self._program.test(condition)}:")
+    @contextmanager
+    def _when(self, bound: BoundStage) -> Iterator[None]:
+        """The answer is noted, so that people are told which stages have really run for a record."""
+        if bound.when is None:
+            yield
+            return
+        note = None if self._body.depth else f"block.whens[{self._constant(bound.stage.id)}][position]"
+        with self._block(f"if {self._program.test(bound.when)}:"):
+            if note:
+                self._line(f"{note} = 1")
+            yield
+        if note:
+            with self._block("else:"):
+                self._line(f"{note} = 2")
 
     def _note(self, bound: BoundStage, error: str) -> None:
         errors, stage_id = self._body.errors, self._constant(bound.stage.id)
