@@ -87,9 +87,10 @@ def test_hourly_orders_copies_only_what_is_new(run, tmp_path):
     # One order is new, one shares the watermark's time, and one has arrived late.
     times = {"0007": "05T09:00", "0008": "04T10:20", "0009": "04T09:50"}
     added = "".join(f"{order},2026-03-{time}:00Z,NO,2,10\n" for order, time in times.items())
-    source.write_text((DAGS / "data" / "orders.csv").read_text() + added)
-
-    copied = [run("hourly-orders", **given, **more)["copied"] for more in ({}, {}, {"source": str(source)})]
+    copied = []
+    for more in ("", "", added):
+        source.write_text((DAGS / "data" / "orders.csv").read_text() + more)
+        copied.append(run("hourly-orders", **given, source=str(source))["copied"])
 
     assert copied == [6, 0, 3]
     assert sqlite3.connect(given["database"]).execute("SELECT count(*), sum(total) FROM orders").fetchone() == (

@@ -81,7 +81,7 @@ def test_a_snapshot_that_is_cut_off_deletes_nothing(run, services):
     rows = ["sku,price", *(f"{sku},1" for sku in range(30))]
     run("supplier-snapshot", source=services.file("snapshot.csv", *rows))
 
-    with pytest.raises(BatchError, match="25 of the 30 remembered records would be removed"):
+    with pytest.raises(BatchError, match="25 of the 30 records would be removed"):
         run("supplier-snapshot", source=services.file("snapshot.csv", *rows[:6]))
     assert len(catalog.members) == 30
 
@@ -181,7 +181,7 @@ def test_a_failed_mirror_cannot_overwrite_the_rows_of_a_later_run(run, services)
     execute("ALTER TABLE tickets DROP CONSTRAINT broken")
     run("api-mirror", "tuesday")
 
-    with pytest.raises(BatchError, match="watermark"):
+    with pytest.raises(BatchError, match="run 'tuesday' is newer"):
         run("api-mirror", "monday")
     assert execute("SELECT updated_at FROM tickets") == [("2026-03-02T00:00:00Z",)]
 
