@@ -166,8 +166,8 @@ def a_cleared_task_runs_its_mended_record(airflow, name, tasks):
 
 @story("one")
 def a_backfill_changes_the_input_until_there_are_effects(airflow, name, tasks):
-    if version(airflow) == "3.2":
-        pytest.skip("On SQLite, Airflow 3.2 answers this backfill with 'database is locked'.")
+    if version(airflow) != "3.3":
+        pytest.skip("On SQLite, other versions refuse a backfill beside other runs, as the database is locked.")
     keys = {"schedule": "@daily", "timezone": "Europe/Oslo", "start_date": "2020-07-01", "end_date": "2020-07-03"}
     path = "{{input.shop}}-{{format_date(run.data_interval_start, '%Y-%m-%d')}}.jsonl"
     stages = [stage("read", "read_file", {"path": path}), *EACH]
