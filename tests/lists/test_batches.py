@@ -24,11 +24,13 @@ from airflow_batch.lists import arrays
 from airflow_batch.lists.batches import ColumnBatch
 from airflow_batch.lists.stored import StoredList
 from airflow_batch.lists.writing import ListWriter
+from airflow_batch.services.spilling import typed
 from airflow_batch.settings import settings
 from airflow_batch.store import Store, open_store
 from airflow_batch.values import encode, encode_lines
-from tests.support.files import context, cut_small
+from tests.support.files import context, cut_small, stored_list
 from tests.support.running import loop, redrive, report, run, stage, stored_run, transform
+from tests.support.spilling import run_stage
 
 SEEDS = int(os.environ.get("SEEDS", 0))
 """Set it for a longer search."""
@@ -272,6 +274,24 @@ def test_a_pipeline_gives_the_same_both_ways(seed, tmp_path):
         found, kept = results(tmp_path / "columns")
     assert kept.has_batches
     assert found == expected, stages
+
+
+@pytest.mark.slow
+def test_batches_are_read_from_the_middle_of_an_object_store(s3):
+    writer = ListWriter(open_store(s3.url("work/"), create=True), "list", may_inline=False)
+    for start in range(0, 600_000, 200_000):
+        writer.extend(ColumnBatch.of(["n"], [pa.arange(start, start + 200_000)]))
+    assert list(writer.finish().between(450_000, 450_002)) == [[{"n": 450_000}, {"n": 450_001}]]
+
+
+@pytest.mark.slow
+def test_many_groups_of_json_lines_are_summed_in_duckdb(tmp_path):
+    items = [{"k": f"k{n % 40_000}", "price": n % 97 / 4 if n % 3 else n % 5} for n in range(90_000)]
+    config = {"group_by": {"k": "k"}, "metrics": {"n": "count()", "all": "sum(price * 3)", "mean": "avg(price)"}}
+    with as_columns(8), patch.object(typed, "_finished", wraps=typed._finished) as finished:
+        found = run_stage("aggregate", config, items=stored_list(tmp_path, items, per_segment=30_000))
+    assert finished.called
+    assert encode(found) == encode(run_stage("aggregate", config, items=items))
 
 
 @pytest.mark.parametrize("seed", range(10))
