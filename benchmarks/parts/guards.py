@@ -17,7 +17,7 @@ from benchmarks.harness import ROOT, Bench, BenchError, Command, Measure, Row, f
 from benchmarks.pipelines import loop, reading, stage, transform
 from tests.support.chat_server import LATENCY, recipe
 
-RATE, IN_FLIGHT = 20, 256
+RATE, IN_FLIGHT, TICKETS = 20, 256, 3_000
 _server = partial(http_server.started, module="tests.support.chat_server")
 _PROGRAM = str(Path(sys.executable).with_name("airflow-batch"))
 
@@ -83,7 +83,7 @@ def expectation(bench: Bench) -> Iterator[Row]:
 
 def _tickets(bench: Bench) -> Path:
     texts = ("Where is my invoice for order {}?", "Parcel {} has not arrived!", "Please close account {}.")
-    lines = (json.dumps({"id": n, "text": texts[n % 3].format(n)}) + "\n" for n in range(bench.size(5_000)))
+    lines = (json.dumps({"id": n, "text": texts[n % 3].format(n)}) + "\n" for n in range(bench.size(TICKETS)))
     (path := bench.folder() / "tickets.jsonl").write_text("".join(lines))
     return path
 
@@ -104,11 +104,13 @@ def recipe_cpu(bench: Bench) -> Iterator[Row]:
         after = resource.getrusage(resource.RUSAGE_CHILDREN)
         return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
 
-    tickets, count = bench.once(_tickets), bench.size(5_000)
-    (first := bench.folder() / "first.jsonl").write_text(tickets.read_text().partition("\n")[0])
-    whole, start_up = cpu_seconds(tickets), cpu_seconds(first)
-    each = Measure(max(whole - start_up, 1e-6) / (count - 1))
-    note = f"Besides {start_up:.1f} s for a run of one ticket"
+    tickets, count = bench.once(_tickets), bench.size(TICKETS)
+    # A tenth of the tickets takes as many tasks, so the difference leaves out what it costs to start them.
+    some = tickets.read_text().splitlines(keepends=True)[: max(count // 10, 1)]
+    (tenth := bench.folder() / "tenth.jsonl").write_text("".join(some))
+    whole, part = cpu_seconds(tickets), cpu_seconds(tenth)
+    each = Measure(max(whole - part, 1e-6) / (count - len(some)))
+    note = f"{whole:.1f} s in all for {count:,} calls, start-up included"
     yield row("The recipe's CPU time for each call", each, "", None, "under 1 ms", each.seconds < 0.001, note)
 
 
@@ -126,7 +128,7 @@ def recipe_against(tool: str, bench: Bench) -> Iterator[Row]:
     arguments = [str(python), "-I", str(ROOT / "benchmarks/peers/chat.py"), tool.lower(), str(tickets), url]
     peer = Command([*arguments, str(IN_FLIGHT)], env=env, times_itself=True)
     us, them = bench.race(_recipe(bench, tickets), peer, repeat=1)
-    case = f"{bench.size(5_000):,} structured answers of {LATENCY * 1000:g} ms, {IN_FLIGHT} in flight"
+    case = f"{bench.size(TICKETS):,} structured answers of {LATENCY * 1000:g} ms, {IN_FLIGHT} in flight"
     yield faster(case, us, tool, them, 2, "Its time leaves out its imports")
 
 
