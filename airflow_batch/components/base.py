@@ -303,8 +303,10 @@ class Component(BaseModel):
     @classmethod
     def written(cls, config: Mapping[str, Any], name: str) -> Any:
         """A field as the file has it, or else its default. That is its value if the field cannot be a template."""
-        field = cls.model_fields[name]
-        return config.get(name, None if field.is_required() else field.get_default(call_default_factory=True))
+        if name in config:
+            return config[name]
+        field: Any = cls.model_fields[name]  # Its own `get_default` inspects a factory's signature on every call.
+        return field.default_factory() if field.default_factory else None if field.is_required() else field.default
 
     @classmethod
     def has_hooks(cls, config: Mapping[str, Any], folder: Path) -> bool:

@@ -35,8 +35,8 @@ def plan_redrive(run: StoredRun, stage_ids: Iterable[str], *, has_succeeded: boo
         reason = f"Loop {final[0]!r} sets variables, so its failed records cannot run again out of their order."
         return RedrivePlan([], f"{reason} Start the whole run afresh instead.")
     for stage_id in unsettled:
-        if (decision := _about_old_loop(run, stage_id)) and decision.action is Action.REFUSE:
-            return RedrivePlan([], decision.reason)
+        if (decision := _about_old_loop(run, stage_id)) and decision.refusal:
+            return RedrivePlan([], decision.refusal)
     return RedrivePlan([stage_id for stage_id in unsettled if stage_id not in final])
 
 

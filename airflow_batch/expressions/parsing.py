@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NoReturn
 
 from airflow_batch.errors import did_you_mean, plural
@@ -19,6 +19,7 @@ Join = Callable[[list[tuple[Any, bool]]], Any]
 _ORDERINGS = {"lt": "<", "lte": "<=", "gt": ">", "gte": ">="}
 _PATH_STEPS = ("field", "index", "slice", "subexpression", "index_expression")
 """These use the current value once, so it needs no name."""
+_PLAIN_PATH = re.compile(r"\{\{ ?[\w.-]{1,200} ?\}\}")
 _BARE_NAME = re.compile(r"[\w-]+", re.ASCII)
 
 
@@ -57,7 +58,7 @@ def has_template(value: Any) -> bool:
 def parse_template(value: Any, join: Join | None = None) -> Tree:
     """A JSON value whose strings may hold `{{ }}`. With `join`, each string is that function of its pieces."""
     if isinstance(value, str):
-        return _parse_text(value, join)
+        return _parse_plain_path(value, join) if _PLAIN_PATH.fullmatch(value) else _parse_text(value, join)
     if not isinstance(value, dict | list) or not (join or has_template(value)):
         return literal(value)
     if isinstance(value, dict):
@@ -84,6 +85,10 @@ def _parse_text(text: str, join: Join | None) -> Tree:
     if len(pieces) == 1:
         return pieces[0][0]
     return Tree("call", tuple(Tree("call", (t,), "to_string") if is_value else t for t, is_value in pieces), "concat")
+
+
+_parse_plain_path = lru_cache(1024)(_parse_text)
+"""Most templates are the same few paths, whose trees bind no names and so can stand in any number of places."""
 
 
 def _joined(join: Join, are_values: tuple[bool, ...], *pieces: Any) -> Any:

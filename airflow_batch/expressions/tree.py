@@ -40,6 +40,7 @@ class Symbol:
 
 SCOPE, ROOT, NOW = Symbol(), Symbol(), Symbol()
 
+_NOTHING: frozenset[Any] = frozenset()
 _FALLIBLE = frozenset({"required", "array", "order", "arithmetic", "call", "invoke", "once"})
 
 
@@ -60,14 +61,18 @@ class Tree:
     depth: int = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
-        free = {name for child in self.children for name in child.free}.difference(self.binds)
-        if self.kind in ("local", "variable", "now"):
-            free = {NOW if self.kind == "now" else self.value}
-        elif self.kind == "let":
-            free |= self.children[0].free
-        object.__setattr__(self, "free", frozenset(free))
-        object.__setattr__(self, "fallible", self.kind in _FALLIBLE or any(child.fallible for child in self.children))
-        object.__setattr__(self, "depth", 1 + max((child.depth for child in self.children), default=0))
+        # One plain loop, since parsing a folder of pipelines makes tens of thousands of trees.
+        free, fallible, depth = _NOTHING, self.kind in _FALLIBLE, 0
+        for child in self.children:
+            free = free | child.free if free else child.free
+            fallible, depth = fallible or child.fallible, max(depth, child.depth)
+        if self.binds:
+            free = free.difference(self.binds) | (self.children[0].free if self.kind == "let" else _NOTHING)
+        elif self.kind in ("local", "variable", "now"):
+            free = frozenset([NOW if self.kind == "now" else self.value])
+        object.__setattr__(self, "free", free)
+        object.__setattr__(self, "fallible", fallible)
+        object.__setattr__(self, "depth", depth + 1)
 
     @property
     def is_atom(self) -> bool:

@@ -70,6 +70,8 @@ def empty_dag(pipeline: Pipeline) -> PipelineDAG:
 
 def pipeline_dag(definition: Definition) -> PipelineDAG:
     with (dag := empty_dag(definition.pipeline)):
+        # Airflow would copy the form's params several times for each task, though a task gets its DAG's when it runs.
+        params, dag.params = dag.params, type(dag.params)()
         if definition.pipeline.spec.tasks == "one":
             last: BaseOperator = PipelineOperator(task_id="result", definition=definition)
         else:
@@ -77,6 +79,7 @@ def pipeline_dag(definition: Definition) -> PipelineDAG:
         last.add_outlets(run_outlets(definition.pipeline))
         dag.roots[0].inlets = as_assets((definition.pipeline.spec.airflow.get("default_args") or {}).get("inlets"))
         compat.mark_as_result(dag, last)
+        dag.params = params
     return dag
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from airflow.sdk import DAG, get_parsing_context
 
+from airflow_batch.engine.stages.base import fewer_collections
 from airflow_batch.errors import BatchError
 from airflow_batch.factory.archives import unpacked
 from airflow_batch.factory.assets import resolve_asset_schedules
@@ -42,8 +43,9 @@ def load_dags(namespace: MutableMapping[str, Any], folder: str | Path | None = N
     below = Path(os.path.normpath(unpacked(loader.parent) / (folder or "")))
     # Every task parses its DAG's file again, and needs only its own DAG.
     wanted = get_parsing_context().dag_id
-    for claim in _claim_of(wanted, below) if wanted else _claims(below, _pipeline_files(below)):
-        namespace[f"pipeline {claim.dag_id}"] = _dag_of(claim, loader, is_task=bool(wanted))
+    with fewer_collections():
+        for claim in _claim_of(wanted, below) if wanted else _claims(below, _pipeline_files(below)):
+            namespace[f"pipeline {claim.dag_id}"] = _dag_of(claim, loader, is_task=bool(wanted))
     if not wanted:
         resolve_asset_schedules([each for each in namespace.values() if isinstance(each, DAG)])
 

@@ -26,7 +26,10 @@ def check_state_rules(pipeline: Pipeline, problems: Problems) -> None:
 def _partial_lists(pipeline: Pipeline, stage: Stage) -> Iterator[_Mistake]:
     """Rule 4: what removes all that a list lacks must not be given a list that is only a part."""
     for key, setting in stage.component.whole_lists(stage.spec.config).items():
-        lead, otherwise = f"`{setting}` removes all that this list lacks, but", "or set max_removed_percent to 100."
+        lead, otherwise = (
+            f"`{setting}` removes all that this list lacks, but",
+            "or set max_removed_percent to 100 (see docs/memory.md).",
+        )
         if pipeline.spec.watermark and derives_from_watermark(pipeline, stage.trees[key]):
             message = f"{lead} the list derives from run.watermark, and so holds only what is new."
             yield stage, key, message, f"Read the whole source without the watermark, {otherwise}"

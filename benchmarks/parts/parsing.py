@@ -59,7 +59,7 @@ def dag_bag(bench: Bench) -> Iterator[Row]:
     pipelines = _parse(_pipelines(bench, count := bench.size(DAGS)))
     tasks = bench.measure(pipelines)[0].answer["dag-0"]
     us, them = bench.race(pipelines, _parse(_yaml_files(bench, count, tasks), PYTHONPATH=f"{ROOT}:{PEERS}"))
-    yield faster(f"Parse {count} DAGs of {tasks} tasks", us, "dag-factory", them, 1)
+    yield faster(f"Parse {count} DAGs of {tasks} tasks", us, "dag-factory", them, 2)
 
 
 def in_task(bench: Bench) -> Iterator[Row]:

@@ -39,9 +39,13 @@ class Decision:
     def stands(self) -> bool:
         return self.action in (Action.KEEP, Action.REOPEN)
 
+    @property
+    def refusal(self) -> str | None:
+        return f"{self.reason} (See the rules for state in docs/memory.md.)" if self.action is Action.REFUSE else None
+
     def unless_refused(self) -> Self:
         if self.action is Action.REFUSE:
-            raise RefusedError(self.reason)
+            raise RefusedError(self.refusal)
         return self
 
 

@@ -178,7 +178,7 @@ def failing_as(stage: Stage, attempt: Attempt) -> Iterator[None]:
 
 @contextmanager
 def fewer_collections() -> Iterator[None]:
-    """Records hold no cycles, but by default every few hundred of them would set off a search for some."""
+    """For making many objects that are not garbage cycles. By default, every few hundred would set off a search."""
     before = gc.get_threshold()
     gc.set_threshold(100_000, *before[1:])
     try:

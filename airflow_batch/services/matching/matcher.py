@@ -120,7 +120,7 @@ class Matcher:
             raise BatchError(
                 f"The items have changed: {lost:,} that had succeeded are gone, and {unknown:,} are new. They may be "
                 f"the same records in another shape, so nothing was run. {advice} Or restart the run, which repeats "
-                "its effects."
+                "its effects. (See docs/recovery.md.)"
             )
 
     def removals(self, first: int, *, may_remove: bool) -> str:
