@@ -50,6 +50,11 @@ class Source(Component):
     def traits(cls, config: Mapping[str, Any]) -> Traits:
         return Traits(waits=True)
 
+    @property
+    def allowed_failures(self) -> int:
+        """How many failures the whole stage may have; -1 is no limit."""
+        return self.max_failed_records
+
     @abstractmethod
     def survey(self, context: StageContext) -> list[Piece]:
         """The pieces, in order. Raises `NotReadyError` while it is waiting for the source to appear."""
@@ -96,7 +101,7 @@ class Source(Component):
             total += chunk.count + len(found)
             failed += len(found)
             add_findings(findings, chunk.findings)
-            if 0 <= self.max_failed_records < failed:
+            if 0 <= self.allowed_failures < failed:
                 raise MalformedSourceError.of(failed, self.max_failed_records, found)
         if error := self.error_in(findings):
             raise error

@@ -13,17 +13,18 @@ from airflow_batch.components.builtin.foreach import Remember
 from airflow_batch.engine.loop.keys import content_digest
 from airflow_batch.engine.observer import NO_STAND_INS, StandIns
 from airflow_batch.engine.recovery.claims import IsRunning, claim, regain_claims
-from airflow_batch.engine.recovery.decisions import StoredWork, WantedWork, decide
+from airflow_batch.engine.recovery.decisions import RefusedError, StoredWork, WantedWork, decide
 from airflow_batch.engine.recovery.memories import Memory, release
 from airflow_batch.engine.recovery.watermarks import choose_watermark, pin_watermark
 from airflow_batch.engine.run import Run
 from airflow_batch.engine.secret_inputs import seal, unsealed
+from airflow_batch.engine.state.batches import why_overtaken
 from airflow_batch.engine.state.manifest import DagRunKey, Manifest, Schedule, StoredRun, run_home
 from airflow_batch.engine.state.previous import previous_run
 from airflow_batch.engine.variables import pin_variables
 from airflow_batch.errors import BatchError
 from airflow_batch.pipeline import Pipeline, resolve_input
-from airflow_batch.pipeline.data_flow import stages_read_by
+from airflow_batch.pipeline.data_flow import acknowledges, stages_read_by
 from airflow_batch.pipeline.imports import check_imports
 from airflow_batch.store import Store
 from airflow_batch.values import encode
@@ -92,7 +93,11 @@ def begin_redrive(
 
 
 def claim_for(run: Run, is_running: IsRunning | None = None) -> None:
-    """Takes the run's watermark, and those of its memories that are known before any stage has run."""
+    """Takes the run's sources, its watermark, and those of its memories that are known before any stage has run."""
+    if any(map(acknowledges, run.pipeline.stages.values())):
+        if not ((end := run.end()) and end.succeeded) and (reason := why_overtaken(run)):
+            raise RefusedError(reason)
+        claim(run, "acknowledgements", "inbox or queue", is_running)
     if run.pipeline.spec.watermark:
         claim(run, run.manifest.watermark_key, "watermark", is_running)
     for stage in (each for each in run.pipeline.stages.values() if each.loop_stages):

@@ -48,10 +48,22 @@ def run_stage(run: Run, stage: Stage) -> Outcome:
     return collect(run, stage, Capacity(ranges=1, at_once=1))
 
 
-def settle(run: Run) -> None:
-    """Tells each stage that the run has succeeded."""
-    for stage in run.pipeline.stages.values():
-        runner_of(run, stage).settle()
+def settle(run: Run, next_watermark: object) -> tuple[str | None, str | None]:
+    """Hands on the state of a run that has succeeded. Returns what became of the watermark, and any failure.
+
+    Each part may be repeated, and the sources' verdicts are stored first, so a crash anywhere is safe to finish.
+    """
+    runners, watermark, errors = [runner_of(run, stage) for stage in run.pipeline.stages.values()], None, []
+    for runner in runners:
+        runner.conclude()
+    if run.pipeline.spec.watermark:
+        log.info("%s", watermark := move_watermark(run, next_watermark))
+    for runner in runners:
+        try:
+            runner.settle()
+        except BatchError as error:
+            errors.append(str(error))
+    return watermark, "\n".join(errors) or None
 
 
 def finish(run: Run, failure: str | None = None, skipped: Collection[str] = ()) -> Any:
@@ -75,13 +87,14 @@ def finish(run: Run, failure: str | None = None, skipped: Collection[str] = ()) 
         except BatchError as error:
             failure = f"The run's result, `publish` or next watermark failed: {explain(error)}"
     if failure:
-        attempt.end(Outcome("", error=failure))
+        for stage in pipeline.stages.values():
+            runner_of(run, stage).abandon()
     elif not ((end := run.end()) and end.succeeded):
-        if watermark:
-            log.info("%s", watermark := move_watermark(run, value))
-        settle(run)
+        watermark, failure = settle(run, value)
     else:
         watermark = end.watermark
+    if failure:
+        attempt.end(Outcome("", error=failure))
     run.mark_ended(succeeded=not failure, watermark=watermark)
     apply_retention(run)
     if failure:

@@ -14,6 +14,7 @@ from airflow_batch.durations import seconds
 from airflow_batch.errors import BatchError
 from airflow_batch.operators.assets import as_assets
 from airflow_batch.pipeline import Pipeline
+from airflow_batch.pipeline.data_flow import hands_on_state
 from airflow_batch.pipeline.spec import Every, OnAssets
 
 _DURATIONS = ("dagrun_timeout", "execution_timeout", "retry_delay", "max_retry_delay")
@@ -25,7 +26,7 @@ def schedule_arguments(pipeline: Pipeline) -> dict[str, Any]:
     for name, text in (("start_date", spec.start_date), ("end_date", spec.end_date)):
         if text:
             arguments[name] = pendulum.parse(text, tz=spec.timezone)
-    if spec.schedule is not None or spec.watermark or pipeline.remembers:
+    if spec.schedule is not None or hands_on_state(pipeline):
         arguments["max_active_runs"] = 1
     return arguments
 

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from airflow_batch.connections import connection_in, filesystem
 from airflow_batch.formats.atomic import create, flush_folder, make_folder, rename_on_server
-from airflow_batch.formats.files import File, FileError, explained, look_up
+from airflow_batch.formats.files import File, FileError, SourceChangedError, explained, look_up
 from airflow_batch.formats.paths import is_url
 from airflow_batch.formats.remote import is_object_store
 from airflow_batch.settings import MB
@@ -41,8 +41,9 @@ class Location:
             return look_up(self.path, self.conn_id)
 
 
-def move(source: Location, target: Location, *, overwrite: bool = False) -> None:
-    file, existing = source.file(), target.file()
+def move(source: Location, target: Location, *, overwrite: bool = False, only: File | None = None) -> None:
+    """With `only`, any other version than that one stays where it is, and raises `SourceChangedError`."""
+    file, existing = only or source.file(), target.file()
     if file is None:
         if not is_url(source.path) and Path(source.path).is_dir():
             raise FileError(f"Cannot move {source.path}: it is a folder, not a file.")
@@ -51,12 +52,16 @@ def move(source: Location, target: Location, *, overwrite: bool = False) -> None
         return
     if existing and _are_one_file(file, existing):
         return
-    if existing and not overwrite and not _have_same_content(file, existing):
+    if existing and not overwrite and not have_same_content(file, existing):
         raise FileError(
             f"Cannot move {source.path}: another file is at {target.path}. To replace it, set overwrite to true."
         )
     with explained("move a file to", target.path, target.conn_id):
         if source.store == target.store and _renamed(source, target):
+            if only and (moved := replace(only, path=target.path)).current() != moved:
+                if source.file() is None:  # It was replaced just before the rename.
+                    _renamed(target, source)
+                raise SourceChangedError(f"{source.path} changed while it was moved.")
             return
         _copy(file, source, target)
     file.check()  # What was added to it meanwhile must not be lost.
@@ -81,7 +86,7 @@ def _are_one_file(file: File, other: File) -> bool:
     return len(keys) == 1 and replace(file, path=other.path, conn_id=other.conn_id) == other
 
 
-def _have_same_content(file: File, other: File) -> bool:
+def have_same_content(file: File, other: File) -> bool:
     if file.size != other.size:
         return False
     with closing(_blocks(file)) as ours, closing(_blocks(other)) as theirs:

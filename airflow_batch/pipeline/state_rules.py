@@ -5,7 +5,7 @@ from urllib.parse import urlsplit
 
 from airflow_batch.components.builtin.http_request import HttpRequest
 from airflow_batch.expressions import references
-from airflow_batch.pipeline.data_flow import derives_from_watermark, own_trees, sources_of
+from airflow_batch.pipeline.data_flow import derives_from_watermark, own_trees, queues_of, sources_of
 from airflow_batch.pipeline.model import Pipeline, Stage
 from airflow_batch.pipeline.problems import Problems
 
@@ -33,6 +33,9 @@ def _partial_lists(pipeline: Pipeline, stage: Stage) -> Iterator[_Mistake]:
         if pipeline.spec.watermark and derives_from_watermark(pipeline, stage.trees[key]):
             message = f"{lead} the list derives from run.watermark, and so holds only what is new."
             yield stage, key, message, f"Read the whole source without the watermark, {otherwise}"
+        for queue in queues_of(pipeline, stage.trees[key]):
+            message = f"{lead} the list derives from the messages of {queue.id!r}, and so holds only one batch."
+            yield stage, key, message, f"Add to what is there instead, {otherwise}"
         sources = sources_of(pipeline, [stage.trees[key]])
         trees = [
             stage.trees[key],

@@ -7,8 +7,10 @@ from typer.testing import CliRunner
 from airflow_batch.cli.commands import application
 from airflow_batch.cli.times import schedule_at
 from airflow_batch.components.registry import component_names
+from tests.support.brokers import RedisQueue
 from tests.support.http_server import HttpServer
 from tests.support.postgres import Postgres
+from tests.support.redis import redis_server
 from tests.support.running import CommandLine, lay_out, loop, python, run, stage, transform
 
 ROWS = "id,total\n" + "".join(f"{number},{number * 10}\n" for number in range(1, 31))
@@ -229,6 +231,8 @@ def every_component(url):
         stage("table", "write_table", {"conn_id": "pg", "table": "rows", "mode": "replace", "data": ALL}),
         stage("local", "write_table", {"sqlite": "shop.db", "table": "more", "data": ALL}),
         stage("bash", "operator", {"class": BASH, "args": {"bash_command": "touch touched", "cwd": "."}}),
+        stage("take", "read_queue", {"queue": "redis://orders", "conn_id": "broker"}),
+        stage("inbox", "read_file", {"path": "rows.csv", "archive": "done"}),
         stage("ask", "approval", {"subject": "May it go on?"}),
         *remembering(ALL),
         transform("last", "`1`"),
@@ -239,14 +243,15 @@ def test_it_leaves_every_server_database_file_and_the_work_store_as_they_were(tm
     def snapshot():
         return {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")}
 
-    with HttpServer() as server, Postgres() as postgres:
+    with HttpServer() as server, Postgres() as postgres, redis_server() as broker:
         server.routes["/get"] = lambda request: {}
+        (stream := RedisQueue(broker).client).xadd("orders", {"data": "1"})
         postgres.execute("CREATE TABLE rows AS SELECT 0 AS id")
         sqlite3.connect(tmp_path / "shop.db").execute("CREATE TABLE rows (id)").connection.close()
         files = {"rows.csv": ROWS, "own.py": HANDLER, "shared.json": json.dumps({"stages": [post("in", 1)]})}
         keys = {"input": {"properties": {"token": {"writeOnly": True}}}, "watermark": {"initial": 0, "next": 2}}
         command, stages = CommandLine(tmp_path), every_component(server.url)
-        command.environment["AIRFLOW_CONN_PG"] = postgres.connection()
+        command.environment |= {"AIRFLOW_CONN_PG": postgres.connection(), "AIRFLOW_CONN_BROKER": broker}
         lay_out(
             {"stages": remembering([{"id": 1, "total": 10}, {"id": 9}]), "watermark": {"initial": 0, "next": 1}},
             tmp_path,
@@ -258,7 +263,7 @@ def test_it_leaves_every_server_database_file_and_the_work_store_as_they_were(tm
 
         out, err = command("try", "test.pipeline.json", "--limit", "2", "--set", "token=hunter2-hunter2")
 
-        assert snapshot() == before
+        assert (snapshot(), stream.xinfo_groups("orders")) == (before, [])
         assert [seen.method for seen in server.seen] == ["GET", "GET"]
         assert postgres.execute("SELECT * FROM rows") == [(0,)]
     assert "new (foreach)  2 records: 1 succeeded, 1 done by an earlier run" in out

@@ -7,13 +7,39 @@ from itertools import islice
 from typing import Any
 
 from airflow_batch.columns import Columns
+from airflow_batch.components.acknowledging import MessageSource
 from airflow_batch.components.base import Call, ListWriter, Operation, Report, StageContext
 from airflow_batch.components.builtin.read_file import ReadFile
 from airflow_batch.components.source import Source
 from airflow_batch.engine.calls.executors import is_async
+from airflow_batch.engine.stages.acknowledging import consumer_of
+from airflow_batch.errors import BatchError
 from airflow_batch.formats.chunk import Chunk
-from airflow_batch.pipeline import Stage
+from airflow_batch.pipeline import Pipeline, Stage
+from airflow_batch.store import Store
 from airflow_batch.values import LazyList, decode_lines
+
+
+def peeked(
+    store: Store, pipeline: Pipeline, stage: Stage, limit: int, on_cut: Callable[[], None]
+) -> Callable[[StageContext], Operation]:
+    """What stands in for a source of messages, which all stay where they are."""
+
+    def bind(context: StageContext) -> Operation:
+        def peek(config: Any) -> Report:
+            source = stage.component.parse(config)
+            assert isinstance(source, MessageSource)
+            messages = list(source.peek(limit, consumer_of(store, pipeline, stage, source)))
+            if len(messages) == limit:
+                on_cut()
+            report = source.report_of(messages, stage.id, context.new_list(), context.new_list())
+            if error := source.error_in(report):
+                raise BatchError(error)
+            return report
+
+        return Call(peek, context.argument)
+
+    return bind
 
 
 def sampled(stage: Stage, limit: int, on_cut: Callable[[], None]) -> Callable[[StageContext], Operation]:

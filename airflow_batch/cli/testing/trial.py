@@ -10,10 +10,11 @@ from typing import Any
 from airflow_batch.cli.testing import scratch
 from airflow_batch.cli.testing.cases import Mock
 from airflow_batch.cli.testing.mocks import Mocks, reported
-from airflow_batch.cli.testing.sampling import sampled
+from airflow_batch.cli.testing.sampling import peeked, sampled
 from airflow_batch.cli.testing.stages import Rehearsal, changed_paths, file_fields, given_config
 from airflow_batch.cli.testing.trace import Step
 from airflow_batch.cli.testing.tracing import Tracer
+from airflow_batch.components.acknowledging import MessageSource
 from airflow_batch.components.base import UNCHANGED, Call
 from airflow_batch.components.builtin.foreach import ForEach
 from airflow_batch.engine.loop.limits import FailureLimit
@@ -62,8 +63,8 @@ def try_out(
 ) -> Findings:
     """The watermark and what loops remember are read from the `store`, which stays as it is."""
     with scratch.scratch_folder() as folder:
-        trial = _Trial(pipeline, limit, mocks, folder)
         overlay = scratch.OverlayStore(str(folder / "work"), store)
+        trial = _Trial(pipeline, limit, mocks, folder, overlay)
         upgrade(overlay, pipeline.name)
         return trial.findings(scratch.start(overlay, pipeline, given, schedule, trial))
 
@@ -71,8 +72,10 @@ def try_out(
 class _Trial(Rehearsal):
     """Stands in for all that could change anything, and cuts every list short."""
 
-    def __init__(self, pipeline: Pipeline, limit: int, mocks: dict[str, list[Mock]], folder: Path) -> None:
-        self._pipeline, self._limit, self._scratch = pipeline, limit, folder
+    def __init__(
+        self, pipeline: Pipeline, limit: int, mocks: dict[str, list[Mock]], folder: Path, store: Store
+    ) -> None:
+        self._pipeline, self._limit, self._scratch, self._store = pipeline, limit, folder, store
         self._tracer = Tracer(pipeline)
         self._mocks = Mocks(mocks, partial(self._tracer.note_call, is_mocked=True))
         super().__init__(pipeline, self._harmless)
@@ -124,7 +127,10 @@ class _Trial(Rehearsal):
         writes_files = any(not is_glob and key != "sqlite" for key, is_glob in file_fields(stage).items())
         if stage.traits.effects or (writes_files and stage.component.traits(stage.spec.config).effects):
             return self._withheld(stage)
-        bind = sampled(stage, self._limit, partial(self._tracer.note_cut, stage)) if stage.traits.waits else None
+        on_cut = partial(self._tracer.note_cut, stage)
+        bind = sampled(stage, self._limit, on_cut) if stage.traits.waits else None
+        if issubclass(stage.component, MessageSource):
+            bind = peeked(self._store, self._pipeline, stage, self._limit, on_cut)
         existing = partial(self._existing_database, stage.folder or self._pipeline.folder)
         fields = changed_paths(stage, existing) if "sqlite" in file_fields(stage) else {}
         # What is expected of a whole list, such as its length, says nothing of a sample.

@@ -2,6 +2,7 @@
 
 import posixpath
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
@@ -35,8 +36,12 @@ class FileSearch(Component):
         """The files to read, each with a version that holds on every worker."""
         return [file.portable(context.folder) for file in self._found(context)]
 
+    def wanted(self, files: list[File], folder: Path) -> list[File]:
+        """Those of the glob's matches that count."""
+        return files
+
     def _found(self, context: StageContext) -> list[File]:
-        files = find(self.path, context.folder, self.conn_id)
+        files = self.wanted(find(self.path, context.folder, self.conn_id), context.folder)
         if files or self.missing_ok:
             return files
         problem = f"No file matches {locate(self.path, context.folder, self.conn_id)}"

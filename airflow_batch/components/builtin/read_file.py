@@ -9,7 +9,7 @@ from pydantic import AfterValidator, Field
 
 from airflow_batch.columns import Columns
 from airflow_batch.components.base import Joined, Placement, StageContext
-from airflow_batch.components.builtin.list_files import FileSearch
+from airflow_batch.components.inbox import Inbox, all_or_nothing
 from airflow_batch.components.source import Piece, Source
 from airflow_batch.errors import BatchError
 from airflow_batch.formats import archives, text
@@ -70,12 +70,13 @@ def _not_empty(path: str | list[str]) -> str | list[str]:
     return path
 
 
-class ReadFile(Source, FileSearch):
+class ReadFile(Source, Inbox):
     """Reads the records of a file, or of all that match a glob or are in a zip archive, in name order.
 
     The output is the list of records, which may be of any length. A malformed line or row is left out and listed in
     `stages.ID.failures` with its text, `path` and `line`; by default, one of them fails the stage. A file that is
-    cut off, or that changes while it is read, always fails it.
+    cut off, or that changes while it is read, fails it too. With `archive` and `quarantine` the stage is an inbox,
+    which moves its files away once the run has succeeded, and goes on past a malformed one.
     """
 
     example: ClassVar[dict[str, Any]] = {
@@ -135,6 +136,11 @@ class ReadFile(Source, FileSearch):
         """Whether the config gives `encoding`, which then overrules what an XML file declares."""
         return "encoding" in self.model_fields_set
 
+    @property
+    def allowed_failures(self) -> int:
+        """With a quarantine, `max_failed_records` counts for each file."""
+        return -1 if self.quarantine else self.max_failed_records
+
     def matches(self, context: StageContext) -> list[File]:
         if isinstance(self.path, str):
             return super().matches(context)
@@ -151,6 +157,8 @@ class ReadFile(Source, FileSearch):
         return self._pieces(context, cuts=False)
 
     def read(self, piece: Piece, context: StageContext) -> Iterator[Chunk]:
+        if self.quarantine:
+            return all_or_nothing(self.file_of(piece), self._read_whole(piece, context), self.max_failed_records)
         return self._read_piece(piece, context, as_batches=False)
 
     def read_batches(self, piece: Piece, context: StageContext) -> Iterator[Chunk]:
@@ -160,10 +168,16 @@ class ReadFile(Source, FileSearch):
         """Each task that touches batches must import pyarrow, and each batch has a fixed cost."""
         is_parquet = bool(pieces) and (self.format == "parquet" or self.origin_of(pieces[0]).endswith(".parquet"))
         size = sum(piece.size for piece in pieces) * (_PARQUET_PACKING if is_parquet else 1)
-        return size >= text.PIECE_SIZE * max(2, len(pieces) / 64)
+        return not self.quarantine and size >= text.PIECE_SIZE * max(2, len(pieces) / 64)
+
+    def _read_whole(self, piece: Piece, context: StageContext) -> Iterator[Chunk]:
+        with (file := self.file_of(piece)).explaining():
+            planned = self._plan(file, context, cuts=False)
+        for size, where in planned:
+            yield from self._read_piece(Piece(size, piece.where | where), context, as_batches=False)
 
     def _read_piece(self, piece: Piece, context: StageContext, as_batches: bool) -> Iterator[Chunk]:
-        file = self._file_of(piece)
+        file = self.file_of(piece)
         file.check()
         with file.explaining():
             if "members" in piece.where:
@@ -183,16 +197,19 @@ class ReadFile(Source, FileSearch):
         return conflict_in(findings)
 
     def origin_of(self, piece: Piece) -> str:
-        return self._file_of(piece).path
+        return self.file_of(piece).path
 
     def was_rewritten(self, pieces: list[Piece], context: StageContext) -> bool:
-        return any(file.current() not in (None, file) for file in set(map(self._file_of, pieces)))
+        return any(file.current() not in (None, file) for file in set(map(self.file_of, pieces)))
 
     def _pieces(self, context: StageContext, cuts: bool) -> Iterator[Piece]:
         for file in self.matches(context):
             identity = {"path": file.path, "size": file.size, "version": file.version}
             with file.explaining():
-                planned = self._plan(file, context, cuts)
+                if self.quarantine and archives.is_archive(file.path):  # It may be damaged, which reading finds out.
+                    planned: list[tuple[int, dict[str, Any]]] = [(file.size, {})]
+                else:
+                    planned = self._plan(file, context, cuts and not self.quarantine)
             yield from (Piece(size, {"file": identity, **where}) for size, where in planned)
 
     def _plan(self, file: File, context: StageContext, cuts: bool) -> list[tuple[int, dict[str, Any]]]:
@@ -223,7 +240,7 @@ class ReadFile(Source, FileSearch):
             found |= chunk.findings
         yield Chunk(0, b"", findings={**found, **extras.findings})
 
-    def _file_of(self, piece: Piece) -> File:
+    def file_of(self, piece: Piece) -> File:
         return File(**piece.where["file"], conn_id=self.conn_id or None)
 
     def _folders(self, path: str, context: StageContext) -> dict[str, str]:

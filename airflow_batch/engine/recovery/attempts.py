@@ -15,7 +15,7 @@ from airflow_batch.services.matching import digests
 from airflow_batch.services.matching.matcher import latest_attempts
 from airflow_batch.services.matching.tables import Tables, in_batches, line_array, quoted
 from airflow_batch.stats import CACHED, FAILED, FILTERED, PARTIAL, PENDING, SKIPPED, SUCCEEDED
-from airflow_batch.values import encode_lines
+from airflow_batch.values import LazyList, encode_lines
 
 KeyFormula = Callable[[Any], Any]
 
@@ -42,6 +42,24 @@ def key_lines(formula: KeyFormula | None) -> digests.KeyLines | None:
     return lines
 
 
+def compared(plan: LoopPlan, items: LazyList) -> LazyList:
+    """A plan's items as they are matched. A message is the same however often it has been delivered."""
+    return _WithoutDeliveries(items) if plan.has_messages else items
+
+
+class _WithoutDeliveries(LazyList):
+    def __init__(self, items: LazyList) -> None:
+        self._items = items
+
+    def blocks(self) -> Iterator[list[Any]]:
+        return (list(map(self._plain, block)) for block in self._items.blocks())
+
+    @staticmethod
+    def _plain(item: Any) -> Any:
+        is_message = type(item) is dict and "id" in item and type(item.get("attributes")) is dict
+        return item | {"attributes": item["attributes"] | {"deliveries": None}} if is_message else item
+
+
 def key_digest(key: Any) -> str:
     """A key's digest, as a literal of SQL."""
     return digests.key_digest(canonical_json(canonical_key(key)))
@@ -54,7 +72,7 @@ def own_attempts(tables: Tables, plans: Sequence[tuple[LoopPlan, bool]], key: Ke
     """
     layers = []
     for number, (plan, keeps) in sorted(enumerate(plans), key=lambda each: (each[1][1], -each[0])):
-        keys = digests.digests(tables, StoredList(tables.store, plan.items).lines(), key_lines(key))
+        keys = digests.digests(tables, compared(plan, StoredList(tables.store, plan.items)).lines(), key_lines(key))
         records = f"""(
             SELECT idx, key, content, {seed_in(plan)} AS seed, change, item, {number == 0} AS is_latest,
                 {"mark, result" if keeps else f"{PENDING} AS mark, NULL::BLOB AS result"}

@@ -1,4 +1,4 @@
-"""Refuses a run while another one uses the same run id, watermark or memory."""
+"""Refuses a run while another one uses the same run id, watermark, memory or source that acknowledges."""
 
 import os
 import time
@@ -13,6 +13,7 @@ from airflow_batch.engine.state.locks import LockedError, is_locked, locked
 from airflow_batch.engine.state.manifest import StoredRun, run_home
 from airflow_batch.errors import BatchError, StoreError
 from airflow_batch.pipeline import Pipeline
+from airflow_batch.pipeline.data_flow import hands_on_state
 from airflow_batch.store import Store, key_part
 
 IsRunning = Callable[[str], bool]
@@ -56,7 +57,7 @@ def running_locally(store: Store, pipeline: Pipeline, run_id: str) -> Iterator[N
                     f"Run {run_id!r} is under way in Airflow. If it was stopped there, try again once it has been "
                     f"quiet for {QUIET_SECONDS / 60:g} minutes."
                 )
-        if pipeline.spec.watermark or pipeline.remembers:
+        if hands_on_state(pipeline):
             owner = store.load(key := f"claims/{key_part(pipeline.name)}/file.json", str)
             _check_same_file(owner, pipeline, "watermark and memory")
             if owner != (path := str(pipeline.path.resolve())):
@@ -110,17 +111,22 @@ def claim_key(pipeline_part: str, resource: str) -> str:
 
 def check_claim(run: Run) -> None:
     """Stops a run that another one has taken for dead, and whose watermark or memory that one has claimed."""
-    if (run.pipeline.spec.watermark or run.pipeline.remembers) and (taker := run.store.load(_lost_key(run), str)):
+    if hands_on_state(run.pipeline) and (taker := run.store.load(_lost_key(run), str)):
         raise BusyError(
-            f"Run {taker!r} has taken over this run's watermark or memory while this one was silent, so this one "
-            "stops. Redrive it once that run has ended."
+            f"Run {taker!r} has taken over this run's watermark, memory or source while this one was silent, so this "
+            "one stops. Redrive it once that run has ended."
         )
 
 
 def regain_claims(run: Run) -> None:
     """For a run that has just made its claims anew."""
-    if run.pipeline.spec.watermark or run.pipeline.remembers:
+    if hands_on_state(run.pipeline):
         run.store.delete(_lost_key(run))
+
+
+def is_under_way(run: StoredRun) -> bool:
+    """As far as the command line can tell, which cannot ask Airflow."""
+    return is_locked(run.store, _lock_key(run.manifest.pipeline, run.manifest.run_id)) or _seems_to_run_on_airflow(run)
 
 
 def _lost_key(run: StoredRun) -> str:

@@ -8,7 +8,7 @@ from msgspec import Raw
 
 from airflow_batch.components.builtin.foreach import ForEach, Remember
 from airflow_batch.engine.loop.keys import DuplicateKeyError, key_of
-from airflow_batch.engine.recovery.attempts import key_lines, own_attempts
+from airflow_batch.engine.recovery.attempts import compared, key_lines, own_attempts
 from airflow_batch.engine.recovery.history import RESULTS_NOT_KEPT, check_results_were_kept, latest_variables
 from airflow_batch.engine.recovery.ledger import Ledger, read_at
 from airflow_batch.engine.recovery.memories import Memory
@@ -66,7 +66,8 @@ class _Inheritance:
         plan, tables, remember = self._plan, self._tables, self._config.memory
         own = own_attempts(tables, earlier, self._key) if earlier else None
         shared = self._shared(memory, ledger) if memory and ledger else Shared()
-        matcher = Matcher(tables, self._items, key_lines(self._key), own, shared, has_effects=plan.has_effects)
+        items = compared(plan, self._items)
+        matcher = Matcher(tables, items, key_lines(self._key), own, shared, has_effects=plan.has_effects)
         if self._key and (twins := matcher.twins(plan.count)):
             raise DuplicateKeyError.of(key_of(item_at(self._items, twins[0]), self._key), *twins)
         if earlier:
@@ -89,7 +90,7 @@ class _Inheritance:
         plan.skips_most = bool(matcher.skipped) and tables.count(rows) < plan.count // 4
         plan.has_null_keys = tables.count(rows, f"mark = {NO_KEY}") > 0
         self._write(rows, others=SKIPPED if matcher.skipped else PENDING)
-        if ledger and not (self._key or (memory and memory.newer)) and matcher.unknown():
+        if ledger and not (self._key or (memory and (memory.newer or memory.queue))) and matcher.unknown():
             # Without a key, a new item may be a row's next version. The old one must be sent again should it return.
             ledger.replace(f"(FROM {shared.attempts} SEMI JOIN {matcher.keys} USING (key))")
 
@@ -97,7 +98,8 @@ class _Inheritance:
         plan, tables, remember, attempts = self._plan, self._tables, self._config.memory, ledger.attempts()
         if attempts != NO_ATTEMPTS and not remember:
             plan.variables = ledger.head.variables or plan.variables
-            plan.notes.append(f"The watermark was held back, so loop {self._loop.id!r} takes over earlier successes.")
+            cause = "Its input has been delivered again" if memory.sources else "The watermark was held back"
+            plan.notes.append(f"{cause}, so loop {self._loop.id!r} takes over earlier successes.")
             if ledger.head.key != memory.key:
                 attempts = self._by_new_key(attempts)
                 if not memory.newer:
@@ -123,7 +125,7 @@ class _Inheritance:
 
     def _by_new_key(self, attempts: str) -> str:
         """The attempts whose content is among the items, with the keys that the loop gives those now."""
-        items = digests(self._tables, self._items.lines(), key_lines(self._key))
+        items = digests(self._tables, compared(self._plan, self._items).lines(), key_lines(self._key))
         items = items if self._key else numbered(items)
         now = numbered(f"(SELECT idx, key AS new_key, content AS key FROM {items} WHERE key IS NOT NULL)")
         before = numbered(f"(SELECT * REPLACE (content AS key) FROM {attempts})", "mark DESC")

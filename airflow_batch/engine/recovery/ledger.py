@@ -1,9 +1,10 @@
 """A ledger holds the latest attempt at each of a loop's keys, from run to run.
 
-It is the loop's memory, or it holds the loop's successes while failures hold a watermark back. A run first lists its
-plan as open in the ledger's head, and then writes only its own journal. Whoever needs the ledger next reads that
-journal into a layer: a Parquet file of attempts (see `services.matching.matcher`), which replace those of earlier
-layers. So a success is known from its commit on, even if its run is killed.
+It is the loop's memory, or it holds the loop's successes while failures hold a watermark back, or until a source has
+let go of their input. A run first lists its plan as open in the ledger's head, and then writes only its own journal.
+Whoever needs the ledger next reads that journal into a layer: a Parquet file of attempts (see
+`services.matching.matcher`), which replace those of earlier layers. So a success is known from its commit on, even if
+its run is killed.
 """
 
 import os
@@ -14,7 +15,7 @@ from functools import cached_property
 
 from msgspec import Struct
 
-from airflow_batch.engine.recovery.attempts import doubts, outcomes, seed_in
+from airflow_batch.engine.recovery.attempts import compared, doubts, outcomes, seed_in
 from airflow_batch.engine.recovery.history import latest_variables
 from airflow_batch.engine.state.ages import Age, Use, milliseconds
 from airflow_batch.engine.state.journal import read_ranges
@@ -57,7 +58,7 @@ class Head(Struct, omit_defaults=True):
     """The loop's `key` as written, or "" if it has none."""
     owner: Owner | None = None
     series: str | None = None
-    """Behind a watermark, its `series`. A memory has none."""
+    """Behind a watermark or a source that acknowledges, the `series` of that. A memory has none."""
     variables: dict[str, object] | None = None
     keeps_results: bool = False
     removals: bool = False
@@ -161,7 +162,7 @@ class Ledger:
         """A query for the `idx` and `key` of a plan's items, and the `content` of those that were not skipped."""
         if plan.keys:
             return self.tables.open_all(plan.keys)
-        return numbered(digests(self.tables, StoredList(self.store, plan.items).lines(), None))
+        return numbered(digests(self.tables, compared(plan, StoredList(self.store, plan.items)).lines(), None))
 
     def seen_by_newer(self, age: Age) -> str:
         """A query for the keys that newer runs have seen which are no longer stored."""

@@ -16,15 +16,24 @@ from airflow_batch.engine.recovery.owners import inherits_unscoped, owner_of_loo
 from airflow_batch.engine.recovery.watermarks import current_watermark, has_moved_watermark, moved_by_newer_run
 from airflow_batch.engine.run import Run
 from airflow_batch.engine.state.ages import Use
+from airflow_batch.engine.state.batches import LONGEST_RETENTION, read_batch, read_share
 from airflow_batch.engine.state.manifest import StoredRun
 from airflow_batch.engine.state.plans import LoopPlan, plans_of
 from airflow_batch.engine.state.watermarks import Owner
 from airflow_batch.pipeline import Stage
-from airflow_batch.pipeline.data_flow import derives_from_watermark, reads_watermark
+from airflow_batch.pipeline.data_flow import (
+    acknowledges,
+    derives_from_watermark,
+    origin_of_items,
+    reads_watermark,
+    sources_of,
+)
+from airflow_batch.services.matching.digests import line_table
 from airflow_batch.services.matching.matcher import HAS_SUCCEEDED
 from airflow_batch.store import Store, key_part
 
 UNSCOPED = "unscoped"
+_SOURCES = "sources"
 
 
 def memories_of(pipeline: str, loop_id: str) -> str:
@@ -38,24 +47,44 @@ def takeover_folder(pipeline_part: str, loop_part: str, watermark_key: str) -> s
 
 @dataclass(frozen=True)
 class Memory:
-    """The ledger that one loop of a run shares with other runs. Without `remember`, it lies behind a watermark."""
+    """The ledger that one loop of a run shares with other runs.
+
+    Without `remember`, it lies behind a watermark or behind `sources`, and holds successes only while they may return.
+    """
 
     run: Run
     loop: Stage
     remember: Remember | None
+    sources: tuple[Stage, ...] = ()
+    """The sources that acknowledge from which its items come."""
 
     @classmethod
     def of(cls, run: Run, loop: Stage, remember: Remember | None) -> "Memory | None":
         """None for a loop that hands nothing on."""
         if remember or (run.pipeline.spec.watermark and loop.waits and _selects_by_watermark(run, loop)):
             return cls(run, loop, remember)
-        return None
+        sources = _sources_of(run, loop) if loop.waits else ()
+        return cls(run, loop, None, sources) if sources else None
+
+    @cached_property
+    def queue(self) -> Stage | None:
+        """The source whose very messages are the items. Their ids tell a redelivery from another with the same body."""
+        return origin_of_items(self.run.pipeline, self.loop.trees["items"]) if self.sources else None
+
+    @property
+    def series(self) -> str | None:
+        """The ledger starts empty whenever this changes."""
+        if self.sources:
+            shares = filter(None, (read_share(self.run, each.id) for each in self.sources))
+            return " ".join(each.folder if self.queue else each.series for each in shares)
+        return None if self.remember or not self.run.manifest.watermark else self.run.manifest.watermark.series
 
     @cached_property
     def folder(self) -> str:
         store, manifest = self.run.store, self.run.manifest
         if self.remember is None:
-            return takeover_folder(key_part(manifest.pipeline), key_part(self.loop.id), manifest.watermark_key)
+            behind = _SOURCES if self.sources else manifest.watermark_key
+            return takeover_folder(key_part(manifest.pipeline), key_part(self.loop.id), behind)
         first, scope = f"{memories_of(manifest.pipeline, self.loop.id)}/{UNSCOPED}", self._owner.scope
         own = f"{memories_of(manifest.pipeline, self.loop.id)}/{scope or UNSCOPED}"
         head = read_head(store, first) if scope and not read_head(store, own) else None
@@ -65,8 +94,11 @@ class Memory:
     def newer(self) -> Use | None:
         """The latest use by a run that is newer than this one, which makes this one old."""
         run, head = self.run, read_head(self.run.store, self.folder) or Head()
-        if self.remember:
-            return head.newer_than(run.age)
+        if self.remember or self.sources:
+            # What a source has just handed over is the newest there is, and would be let go of if it were skipped.
+            use, sources = head.newer_than(run.age), _sources_of(run, self.loop)
+            shares = filter(None, (read_share(run, each.id) for each in sources))
+            return use if use and use.at >= max((each.at for each in shares), default=0) else None
         # Rows beyond the watermark as it stands now are nobody's yet, unless failures have held it back.
         pinned = run.manifest.watermark
         if pinned and pinned.revision == current_watermark(run).revision and not head.has_attempts:
@@ -100,8 +132,7 @@ class Memory:
         if remember:
             claim(run, self.folder, "memory")
         with open_ledger(run.store, self.folder) as ledger:
-            head, decision = ledger.head, self._decide(ledger)
-            series = None if remember or not run.manifest.watermark else run.manifest.watermark.series
+            head, decision, series = ledger.head, self._decide(ledger), self.series
             if not self.newer:
                 if decision.action is Action.START_OVER or head.series != series:
                     ledger.replace(None)
@@ -114,6 +145,8 @@ class Memory:
             if remember:
                 head.key, head.keeps_results = self.key, remember.results
                 head.removals, head.lifetime = remember.removals, remember.lifetime
+            if self.queue:  # One that has gone to a dead-letter queue never returns.
+                head.lifetime = LONGEST_RETENTION
             yield ledger
 
     @property
@@ -131,8 +164,9 @@ class Memory:
         if remember is None:
             # Such a loop has no `on_change`, and an edit is most often the fix for the failures that hold it back.
             on_edit: Literal["keep", "redo"] = "keep" if loop.has_effects else "redo"
-            now = WantedState(f"the successes of loop {loop.id!r} behind the watermark", self._owner, "watermark")
-            now = replace(now, on_edit=on_edit, on_other_values="redo" if has_scope else None)
+            behind = "its source" if self.sources else "the watermark"
+            now = WantedState(f"the successes of loop {loop.id!r} behind {behind}", self._owner, "watermark")
+            now = replace(now, on_edit=on_edit, on_other_values="redo" if has_scope or self.sources else None)
         else:
             known = loops_with_memory(run.store, run.manifest.pipeline)
             gone = [] if loop.id in known else sorted(known - run.pipeline.stages.keys())
@@ -156,6 +190,10 @@ class Memory:
         return decision.unless_refused()
 
 
+def _sources_of(run: Run, loop: Stage) -> tuple[Stage, ...]:
+    return tuple(filter(acknowledges, sources_of(run.pipeline, [loop.trees["items"]])))
+
+
 def _selects_by_watermark(run: Run, loop: Stage) -> bool:
     """Whether the next run selects the loop's records again if the watermark is held back, and only then."""
     gates = [each.trees.get("condition") for each in loop.loop_stages if issubclass(each.component, Filter)]
@@ -163,7 +201,7 @@ def _selects_by_watermark(run: Run, loop: Stage) -> bool:
     return derives_from_watermark(run.pipeline, loop.trees["items"]) or reads_watermark(conditions)
 
 
-def settle(run: Run, plan: LoopPlan) -> None:
+def settle(run: Run, loop: Stage, plan: LoopPlan) -> None:
     """The run has succeeded. Later runs skip what it remembers, and take over nothing that it has moved past."""
     if plan.ledger is None:
         return
@@ -171,11 +209,30 @@ def settle(run: Run, plan: LoopPlan) -> None:
         head = ledger.head
         if head.series is None:
             ledger.settle(plan)
+        elif (memory := Memory.of(run, loop, None)) and memory.sources:
+            _forget_acknowledged(memory, ledger, plan)
         elif has_moved_watermark(run) and head.has_attempts:
             is_alone = not head.layers and head.last_plan == plan.folder
             ledger.replace(
                 None if is_alone else f"(FROM {ledger.attempts()} ANTI JOIN {ledger.keys(plan)} USING (key))"
             )
+
+
+def _forget_acknowledged(memory: Memory, ledger: Ledger, plan: LoopPlan) -> None:
+    """Keeps the successes whose input will be delivered again, as when a later stage has failed on it."""
+    run, head = memory.run, ledger.head
+    shares = filter(None, (read_share(run, each.id) for each in memory.sources))
+    batches = [batch for each in shares if (batch := read_batch(run.store, each.folder)).run == run.folder]
+    if not (head.has_attempts and any(batch.has_let_go for batch in batches)):
+        return
+    returned = {each.id for batch in batches for each in batch.held}
+    if not memory.queue or not (returned or head.layers):
+        ledger.replace(None)
+        return
+    flags = (b"%d\n" % (item["id"] in returned) for item in plan.own_items(run.store))
+    done = f"(FROM {line_table(ledger.tables, [b''.join(flags)])} WHERE trim(decode(item), chr(10)) = '0')"
+    keys = f"(FROM {ledger.keys(plan)} SEMI JOIN {done} USING (idx))"
+    ledger.replace(f"(FROM {ledger.attempts()} ANTI JOIN {keys} USING (key))")
 
 
 def release(run: StoredRun) -> None:

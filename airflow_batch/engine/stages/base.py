@@ -10,6 +10,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from dataclasses import dataclass
 from typing import ClassVar
 
+from airflow_batch.components.acknowledging import AcknowledgingSource
 from airflow_batch.components.base import Component
 from airflow_batch.engine.messages import explain
 from airflow_batch.engine.observer import NO_STAND_INS, StandIns
@@ -20,7 +21,7 @@ from airflow_batch.engine.state.plans import Plan
 from airflow_batch.errors import TASK_ERRORS, BatchError, NotReadyError, StoreError
 from airflow_batch.expressions import Tree, is_true
 from airflow_batch.pipeline import Stage
-from airflow_batch.pipeline.data_flow import sources_of, stages_read_by
+from airflow_batch.pipeline.data_flow import acknowledges, sources_of, stages_read_by
 from airflow_batch.stats import Counts
 
 log = logging.getLogger(__name__)
@@ -101,6 +102,12 @@ class StageRunner(ABC):
         """Whether something outside the run that the stage has read, such as a file, has been changed since."""
         return False
 
+    def conclude(self) -> None:  # noqa: B027
+        """Called once the run has succeeded, before any state moves. A source stores which of its input is done."""
+
+    def abandon(self) -> None:  # noqa: B027
+        """Called once the run has failed. A source gives its input back."""
+
     def settle(self) -> None:  # noqa: B027
         """Called once the run has succeeded, and again if that was cut off. A source may now let go of its input."""
 
@@ -123,7 +130,11 @@ class StageRunner(ABC):
 
 
 def runner_class(stage: Stage, stand_ins: StandIns = NO_STAND_INS) -> type[StageRunner]:
-    runner = Component.runner if stand_ins.of(stage).bind else stage.component.runner
+    runner = stage.component.runner
+    if stand_ins.of(stage).bind:
+        runner = Component.runner
+    elif issubclass(stage.component, AcknowledgingSource) and acknowledges(stage):
+        runner = stage.component.acknowledging_runner
     found: type[StageRunner] = pkgutil.resolve_name(runner) if isinstance(runner, str) else runner
     return found
 
@@ -136,7 +147,7 @@ def live_sources(run: Run, trees: Sequence[Tree | None]) -> list[Stage]:
     """The stages that feed these trees from a database or an API, and those between. None of them has effects."""
 
     def only_reads(stage: Stage) -> bool:
-        return not (stage.has_effects or runner_class(stage).is_ranged)
+        return not (stage.has_effects or runner_class(stage).is_ranged or acknowledges(stage))
 
     live: dict[str, Stage] = {}
     for stage in filter(only_reads, sources_of(run.pipeline, trees, only_reads)):

@@ -35,6 +35,7 @@ from airflow_batch.expressions import literal, references, struct
 from airflow_batch.lists.stored import StoredList
 from airflow_batch.lists.writing import stored
 from airflow_batch.pipeline import Stage
+from airflow_batch.pipeline.data_flow import hands_on_state, queues_of
 from airflow_batch.values import LazyList, blocks_of, encode_lines, to_text
 
 log = logging.getLogger(__name__)
@@ -96,6 +97,7 @@ class ForEachRunner(RangedRunner[LoopPlan]):
             stage_ids=stage_ids,
             has_nested_loops=any(each.loop_stages for each in stage.loop_stages),
             key=stage.written("key"),
+            has_messages=bool(queues_of(run.pipeline, stage.trees["items"])),
             notes=[decision.reason] if previous else [],
             age=run.age,
             read_at=time_of_reading(run, [stage.trees["items"]]),
@@ -133,8 +135,8 @@ class ForEachRunner(RangedRunner[LoopPlan]):
         return loop_range.run()
 
     def settle(self) -> None:
-        if (self.stage.remembers or self.run.pipeline.spec.watermark) and (plan := self.latest_plan()):
-            settle(self.run, plan)
+        if hands_on_state(self.run.pipeline) and (plan := self.latest_plan()):
+            settle(self.run, self.stage, plan)
 
     def error_for(self, plan: LoopPlan, commits: StageCommits) -> BatchError | None:
         limit = FailureLimit.of(self.config, plan.count)

@@ -23,13 +23,14 @@ from airflow_batch.engine.stages.base import (
     runner_of,
     time_of_reading,
 )
+from airflow_batch.engine.state.batches import later_reader
 from airflow_batch.engine.state.outcomes import Outcome
 from airflow_batch.engine.state.plans import LoopPlan, latest_plan
 from airflow_batch.engine.state.progress import CallProgress
 from airflow_batch.expressions import evaluate
 from airflow_batch.lists.writing import ListWriter
 from airflow_batch.pipeline import Stage
-from airflow_batch.pipeline.data_flow import sources_of, watermark_readers
+from airflow_batch.pipeline.data_flow import acknowledges, sources_of, watermark_readers
 
 
 class SingleRunner(StageRunner):
@@ -67,11 +68,14 @@ class SingleRunner(StageRunner):
         """A stage outside loops cannot skip single records, so it is refused a list that a newer run has outdated."""
         run, stage, trees = self.run, self.stage, trees_of(self.stage)
         now = WantedWork(f"Stage {stage.id!r}", fingerprint, has_effects=True)
-        if newer := moved_by_newer_run(run):
-            # A loop with effects has already weighed each of its records against that run's.
-            sources = sources_of(run.pipeline, trees, lambda each: not (each.loop_stages and each.has_effects))
-            if watermark_readers(each for each in sources if not (each.loop_stages and each.has_effects)):
-                now = replace(now, newer_run=newer.run_id, can_tell_newer=time_of_reading(run, trees) > newer.at)
+        # A loop with effects has already weighed each of its records against that run's.
+        sources = sources_of(run.pipeline, trees, lambda each: not (each.loop_stages and each.has_effects))
+        sources = [each for each in sources if not (each.loop_stages and each.has_effects)]
+        if (newer := moved_by_newer_run(run)) and watermark_readers(sources):
+            now = replace(now, newer_run=newer.run_id, can_tell_newer=time_of_reading(run, trees) > newer.at)
+        for source in () if stage.traits.appends else filter(acknowledges, sources):
+            if later := later_reader(run, source.id):
+                now = replace(now, newer_run=later, can_tell_newer=False)
         whole = [stage.trees[name] for name in stage.component.whole_lists(stage.spec.config)]
         for loop in (each for each in sources_of(run.pipeline, whole) if each.remembers):
             if (plan := latest_plan(self.store, run.stage_folder(loop.id), LoopPlan)) and plan.newer_run:

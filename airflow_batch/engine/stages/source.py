@@ -60,9 +60,7 @@ class SourceRunner(RangedRunner[SourcePlan]):
             return previous
         pieces = call_with_retries(partial(source.survey, context), self.stage.retry)
         plan = SourcePlan(new_plan_folder(self.store, self.folder), fingerprint, time.time(), pieces=pieces)
-        outcomes = filter(None, map(self.run.outcome, sorted(self.stage.needs)))
-        outputs = [each.report["output"].digest for each in outcomes if "output" in each.report]
-        plan.basis = content_digest([source.model_dump_json(), outputs])
+        plan.basis = self.basis()
         if previous:
             frozen = self._frozen() | self._read_by_newer_runs(previous)
             plan.pieces, plan.kept = with_kept_pieces(
@@ -72,6 +70,12 @@ class SourceRunner(RangedRunner[SourcePlan]):
                 return previous
         plan.ranges = _cut(plan.pieces or [], capacity, self.store.limits.source_bytes_per_task)
         return plan
+
+    def basis(self) -> str:
+        """See `SourcePlan.basis`. Where files go afterwards has no bearing on what was read from them."""
+        outcomes = filter(None, map(self.run.outcome, sorted(self.stage.needs)))
+        outputs = [each.report["output"].digest for each in outcomes if "output" in each.report]
+        return content_digest([self._bound[0].model_dump_json(exclude={"archive", "quarantine"}), outputs])
 
     def is_quick(self, plan: Plan) -> bool:
         pieces = plan.pieces or [] if isinstance(plan, SourcePlan) else []
@@ -151,7 +155,7 @@ class SourceRunner(RangedRunner[SourcePlan]):
         return bool(plan.ranges) and all(state.is_done for state in read_ranges(self.store, plan))
 
     def _too_many(self, failed: int, failures: Any) -> BatchError | None:
-        limit = self._bound[0].max_failed_records
+        limit = self._bound[0].allowed_failures
         if not 0 <= limit < failed:
             return None
         error = MalformedSourceError.of(failed, limit, list(islice(failures, 5)))
@@ -169,7 +173,7 @@ class SourceRunner(RangedRunner[SourcePlan]):
         out = Checkpointer(journal, failure_counts, pushdowns, 0)
         commits, limits = journal.state.commits, self.store.limits
         at, skipped = (commits and commits[-1].bookmark) or (bounds.start, 0)
-        limit = math.inf if self._bound[0].max_failed_records < 0 else self._bound[0].max_failed_records
+        limit = math.inf if self._bound[0].allowed_failures < 0 else self._bound[0].allowed_failures
         allowed, due = limit, time.monotonic() + limits.checkpoint_seconds
         timeout = self.stage.spec.timeout or math.inf
         deadline = time.monotonic() + timeout

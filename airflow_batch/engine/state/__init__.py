@@ -3,8 +3,10 @@
     format.json
     watermarks/PIPELINE.json, PIPELINE/SCOPE.json
     memory/PIPELINE/STAGE/SCOPE/                what a loop remembers: head.json and layers/ (see `recovery.ledger`)
-    takeovers/PIPELINE/STAGE/WATERMARK/         the same, while failed records hold a watermark back
+    takeovers/PIPELINE/STAGE/WATERMARK/         the same, while failed records hold a watermark back, or behind a source
+    acknowledgements/PIPELINE/STAGE/RESOURCE/   a source's last batch, and its own state/ (see `batches`)
     previous/PIPELINE.json                      the last run that succeeded, for `run.previous`
+    index/                                      a cache of all runs' summaries and keys (see `search.index`)
     rates/NAME/, reached/                       the leases of a shared rate; the services that have ever answered
     claims/, locks/                             which run uses a run id, a watermark or a memory
     sources/, names/                            each pipeline's last good file, for while it has a mistake

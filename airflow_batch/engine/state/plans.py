@@ -54,6 +54,8 @@ class LoopPlan(Plan, omit_defaults=True):
     keys: list[str] = field(default_factory=list)
     """The keys of the Parquet files that hold each item's `idx`, and the digests of its `key` and `content`."""
     has_null_keys: bool = False
+    has_messages: bool = False
+    """Whether the items may be messages, whose count of deliveries is no part of their content."""
     marks: str | None = None
     """The key of a file with a byte for each item, which says what earlier work has settled (see `history`)."""
     inherited: list[Segment] = field(default_factory=list)
