@@ -87,7 +87,7 @@ def components(name: Annotated[str | None, typer.Argument(help="Default: list th
 
     models = config_models()
     if name is None:
-        page = component_index(models, "`{}`") + "\n\n`airflow-batch components NAME` describes one."
+        page = component_index(models) + "\n\n`airflow-batch components NAME` describes one."
     elif (name := canonical_name(name)) in models:
         page = component_section(name, models[name])
     else:

@@ -19,7 +19,7 @@ from airflow_batch.pipeline.descriptions import descriptions
 from airflow_batch.pipeline.json_schema import config_models, model_schema
 from airflow_batch.pipeline.shapes import fields_of, models_in
 
-_WIDTH = 100
+_WIDTH = 110
 _NOTICE = "<!-- Made from the source by `python -m airflow_batch.cli.reference docs`. Edit the source. -->"
 
 _COMPONENTS = """A stage's `component` says what it does, and its `config` holds the keys below. Any value may be
@@ -39,27 +39,29 @@ def pages() -> dict[str, str]:
     """Each page's text, by file name. Other packages' components are left to their own manuals."""
     models = {name: model for name, model in config_models().items() if model.__module__.startswith("airflow_batch.")}
     sections = [component_section(name, model) for name, model in models.items()]
+    index = ", ".join(f"[{name}](#{name})" for name in models)
     parts = {
-        "components.md": ["# Components", _NOTICE, _COMPONENTS, component_index(models, "[{0}](#{0})"), *sections],
+        "components.md": ["# Components", _NOTICE, _COMPONENTS, index, *sections],
         "functions.md": ["# Functions", _NOTICE, _FUNCTIONS, *_function_sections()],
     }
     return {name: "\n\n".join(page) + "\n" for name, page in parts.items()}
 
 
-def component_index(models: Mapping[str, type[BaseModel]], name_format: str) -> str:
-    rows = [(name_format.format(name), _manual(model).partition("\n")[0]) for name, model in models.items()]
+def component_index(models: Mapping[str, type[BaseModel]]) -> str:
+    rows = [(f"`{name}`", _manual(model).partition("\n")[0]) for name, model in models.items()]
     return _table(("Component", "What it does"), rows)
 
 
 def component_section(name: str, model: type[BaseModel]) -> str:
-    parts = [f"## {name}", _manual(model), _table(("Config", "Type", "Default", "Meaning"), _config_rows(model))]
+    parts = [f"## {name}", _manual(model), "\n".join(_settings(model))]
     if example := getattr(model, "example", None):
-        parts += ["Example:", _code(_laid_out({"stages": example["stages"]}))]
+        stages = ",\n".join(f"  {_stage(stage)}" for stage in example["stages"])
+        parts += ["Example:", _code(f'{{"stages": [\n{stages}\n]}}')]
         for file, text in example.get("files", {}).items():
             parts += [f"With the file `{file}`:", _code(text.rstrip("\n"), Path(file).suffix[1:])]
-        for key, caption in (("input", "With the input:"), ("result", "The result:")):
+        for key in ("input", "result"):
             if key in example:
-                parts += [caption, _code(_laid_out(example[key]).replace('"<any>"', '"..."'))]
+                parts.append(f"{key.title()}: " + _span(_compact(example[key]).replace('"<any>"', '"..."')))
     return "\n\n".join(parts)
 
 
@@ -67,23 +69,26 @@ def _manual(model: type[BaseModel]) -> str:
     return inspect.cleandoc(model.__doc__ or "")
 
 
-def _config_rows(model: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, ...]]:
+def _settings(model: type[BaseModel], prefix: str = "") -> Iterator[str]:
+    """An item of a Markdown list for each key of a config, with the required ones first."""
     properties = model_schema(model)["properties"]
     for key, field in sorted(fields_of(model).items(), key=lambda entry: not entry[1].is_required()):
         kind = _type_name(properties[key])
         match mark_of(field):
             case Verbatim():
-                kind += ", literal"
+                kind += "; literal"
             case Expression():
                 kind = "expression" if kind in ("string", "any") else f"{kind} of expressions"
-        if field.is_required() or defaults_to_current(field):
-            default = "*required*" if field.is_required() else "*current*"
-        else:
-            value = field.get_default(call_default_factory=True)
-            default = "" if value is None else f"`{_compact(value)}`"
-        yield f"`{prefix}{key}`", kind, default, descriptions(model).get(key, "")
+        if field.is_required():
+            kind += "; required"
+        elif defaults_to_current(field):
+            kind += "; default *current*"
+        elif (value := field.get_default(call_default_factory=True)) not in (None, "", [], {}):
+            kind += f"; default `{_compact(value)}`"
+        meaning = descriptions(model).get(key, "").replace("\n", " ")
+        yield f"- `{prefix}{key}` ({kind}): {meaning}"
         for inner in models_in(field.annotation) if not prefix else ():
-            yield from _config_rows(inner, f"{key}.")
+            yield from _settings(inner, f"{key}.")
 
 
 def _type_name(schema: Mapping[str, Any]) -> str:
@@ -93,7 +98,8 @@ def _type_name(schema: Mapping[str, Any]) -> str:
         names = [f"`{_compact(choice)}`" for choice in schema.get("enum") or [schema["const"]]]
     else:
         names = kind if isinstance(kind := schema.get("type", "any"), list) else [kind]
-    return " or ".join(name for name in dict.fromkeys(names) if name not in ("null", ""))
+    *others, last = [name for name in dict.fromkeys(names) if name not in ("null", "")] or [""]
+    return f"{', '.join(others)} or {last}" if others else last
 
 
 def _function_sections() -> Iterator[str]:
@@ -125,16 +131,14 @@ def _compact(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-def _laid_out(value: Any, indent: str = "", taken: int = 0) -> str:
-    """JSON as a person would write it: on one line wherever that fits."""
-    text, inner = _compact(value), indent + "  "
-    if len(indent) + taken + len(text) <= _WIDTH or not isinstance(value, dict | list):
+def _stage(stage: Mapping[str, Any]) -> str:
+    """A stage as JSON, in lines that break only between its keys or those of its config."""
+    if len(text := _compact(stage)) <= _WIDTH:
         return text
-    members = (
-        [(f"{_compact(key)}: ", value[key]) for key in value] if isinstance(value, dict) else [("", v) for v in value]
-    )
-    lines = ",\n".join(f"{inner}{label}{_laid_out(member, inner, len(label))}" for label, member in members)
-    return f"{text[0]}\n{lines}\n{indent}{text[-1]}"
+    head = _compact({key: value for key, value in stage.items() if key != "config"})[:-1]
+    if len(config := _compact(stage["config"])) > _WIDTH - 12:
+        config = "{" + f",\n{' ' * 14}".join(_compact(dict([item]))[1:-1] for item in stage["config"].items()) + "}"
+    return f'{head},\n   "config": {config}}}'
 
 
 if __name__ == "__main__":
