@@ -1,10 +1,8 @@
 tests:
-  - name: a malformed file goes to quarantine, and a good one to the archive
+  - name: a malformed file gives no row, and a good one is loaded
     input: {folder: data/deliveries}
     mocks: {load: {output: {count: 2}}}
     expect:
       result: {rows: 2, rejected: [south.csv]}
       that:
         - calls.load[0].data[*].id == ['N-1', 'N-2']
-        - contains(stages.each-loaded.output[0].path, '/archive/')
-      files: {data/deliveries/inbox/north.csv: null, data/deliveries/inbox/south.csv: null}

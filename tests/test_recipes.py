@@ -10,19 +10,22 @@ from itertools import count
 from pathlib import Path
 
 import pytest
+from aiohttp import web
 
-from airflow_batch.components.builtin import move_file
+from airflow_batch.components import inbox as inbox_files
 from airflow_batch.engine.runners.local import LocalRunner, open_run, redriven
 from airflow_batch.engine.state.manifest import StoredRun
 from airflow_batch.errors import BatchError
 from airflow_batch.pipeline import load_pipeline
 from airflow_batch.store import open_store
+from tests.support.brokers import RedisQueue, SqsQueue
 from tests.support.http_server import HttpServer
 from tests.support.postgres import Postgres
-from tests.support.recipes import DAGS, STORIES, Collection, Folder, Services, delivered, inbox
+from tests.support.recipes import DAGS, STORIES, Collection, Folder, Services, delivered, inbox, quarantined
+from tests.support.redis import redis_server
 from tests.support.running import plain
 
-SORTED = ["archive/a.csv", "archive/c.csv", "quarantine/bad.csv"]
+SORTED = ["archive/a.csv", "archive/c.csv", *quarantined("bad.csv")]
 NORWAY = {"code": "NO", "name": "Norway", "currency": "NOK"}
 
 
@@ -129,7 +132,7 @@ def deliveries(services):
 @pytest.mark.parametrize("resumes", [True, False], ids=["resumed", "abandoned"])
 @pytest.mark.parametrize("moment", range(6))
 def test_a_crash_before_or_after_any_move_quarantines_no_good_file(moment, resumes, run, services, deliveries):
-    given, moments, move = {"folder": deliveries.url("deliveries")}, count(), move_file.move
+    given, moments, move = {"folder": deliveries.url("deliveries")}, count(), inbox_files.move
 
     def die_when_due():
         if next(moments) == moment:
@@ -141,7 +144,7 @@ def test_a_crash_before_or_after_any_move_quarantines_no_good_file(moment, resum
         die_when_due()
 
     def doomed_run():
-        move_file.move = doomed_move
+        inbox_files.move = doomed_move
         run("inbox", "killed", **given)
 
     run_until_killed(doomed_run)
@@ -151,14 +154,14 @@ def test_a_crash_before_or_after_any_move_quarantines_no_good_file(moment, resum
     assert services.database.execute("SELECT id, quantity FROM deliveries ORDER BY id") == [("a", 1), ("c", 3)]
 
 
-def test_a_database_that_refuses_the_load_fails_the_run_and_moves_no_good_file(run, services, deliveries):
+def test_a_database_that_refuses_the_load_fails_the_run_and_moves_no_file(run, services, deliveries):
     services.database.execute("CREATE TABLE deliveries (id text PRIMARY KEY, quantity int CHECK (quantity > 1))")
     with pytest.raises(BatchError, match="deliveries_quantity_check"):
         run("inbox", folder=deliveries.url("deliveries"))
-    assert delivered(deliveries) == ["inbox/a.csv", "inbox/c.csv", "quarantine/bad.csv"]
+    assert delivered(deliveries) == ["inbox/a.csv", "inbox/bad.csv", "inbox/c.csv"]
 
     services.database.execute("DROP TABLE deliveries")
-    assert run("inbox", folder=deliveries.url("deliveries")) == {"rows": 2, "rejected": []}
+    assert run("inbox", folder=deliveries.url("deliveries")) == {"rows": 2, "rejected": ["bad.csv"]}
     assert delivered(deliveries) == SORTED
 
 
@@ -190,6 +193,36 @@ def test_an_inbox_that_was_never_used_is_no_error(run, services):
     assert run("inbox", folder=str(services.folder / "deliveries")) == {"rows": 0, "rejected": []}
 
 
+def test_a_queue_is_drained_into_a_table(run, services, monkeypatch):
+    with redis_server() as url:
+        monkeypatch.setenv("AIRFLOW_CONN_EVENTS", url)
+        queue = RedisQueue(url, group="drain-queue")
+        queue.name = "clicks"
+        for visitors in ([1, 2], [3]):
+            queue.send(*({"page": "/", "visitor": each} for each in visitors))
+            assert (run("drain-queue"), queue.left()) == (len(visitors), 0)
+    assert services.database.execute("SELECT visitor FROM clicks ORDER BY 1") == [(1,), (2,), (3,)]
+
+
+@pytest.mark.slow
+def test_messages_that_keep_failing_reach_the_dead_letter_queue(run, services, s3_endpoint, monkeypatch):
+    dead, sent = SqsQueue(s3_endpoint), []
+    policy = json.dumps({"deadLetterTargetArn": dead.attribute("QueueArn"), "maxReceiveCount": 2})
+    queue = SqsQueue(s3_endpoint, "refunds", RedrivePolicy=policy)
+    for name, value in queue.environment.items():
+        monkeypatch.setenv(name.replace("BROKER", "AWS"), value)
+
+    async def refund(request):
+        sent.append(order := await request.json())
+        return web.Response(status=422) if order == "unknown" else {}
+
+    services.api.routes["/refunds"] = refund
+    queue.send("known", "unknown", b"{oops")
+
+    assert [run("dead-letters") for _ in range(3)] == [{"sent": s, "failed": f} for s, f in ((1, 1), (0, 1), (0, 0))]
+    assert (sorted(sent), queue.left(), dead.left()) == (["known", "unknown", "unknown"], 0, 2)
+
+
 def test_monthly_orders(run, tmp_path):
     later = "0002,2026-04-01T08:00:00Z,NO,7,120\n0007,2026-04-02T08:00:00Z,XX,1,5\n0001,2026-02-01T08:00:00Z,DE,9,1\n"
     (orders := tmp_path / "orders.csv").write_text((DAGS / "data" / "orders.csv").read_text() + later)
@@ -206,6 +239,14 @@ def test_the_page_shows_each_recipe_as_it_is_in_dags():
     page = (DAGS.with_name("docs") / "recipes.md").read_text()
     shown = dict(re.findall(r"`dags/([\w-]+)\.pipeline\.yaml`.*?^```yaml\n(.*?)^```", page, re.M | re.S))
 
-    assert shown.keys() == {*STORIES, "monthly-orders", "order-batches", "batch-notices", "payout"}
+    assert shown.keys() == {
+        *STORIES,
+        "drain-queue",
+        "dead-letters",
+        "monthly-orders",
+        "order-batches",
+        "batch-notices",
+        "payout",
+    }
     for name, text in shown.items():
         assert text == re.split("^tags: .*\n", (DAGS / f"{name}.pipeline.yaml").read_text(), flags=re.M)[1]

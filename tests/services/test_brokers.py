@@ -169,7 +169,7 @@ def test_kafka_goes_on_past_a_failed_offset_until_the_group_is_moved(new_queue, 
 
 @slow
 def test_a_fifo_queue_keeps_the_order_of_each_group(new_queue, tmp_path):
-    queue = new_queue("sqs", suffix=".fifo", FifoQueue="true", ContentBasedDeduplication="true")
+    queue = new_queue("sqs", name="orders.fifo", FifoQueue="true", ContentBasedDeduplication="true")
     for body in ("a1", "b1", "a2", "b2", "a3"):
         queue.client.send_message(QueueUrl=queue.url, MessageBody=json.dumps(body), MessageGroupId=body[0])
     service = Service(queue, "a2")

@@ -21,11 +21,11 @@ class _Queue:
 class SqsQueue(_Queue):
     scheme = "sqs"
 
-    def __init__(self, endpoint, suffix="", **attributes):
+    def __init__(self, endpoint, name=None, **attributes):
         import boto3
 
         super().__init__()
-        self.name += suffix
+        self.name = name or self.name
         self.environment = s3_environment(endpoint, "broker")
         self.client = boto3.client("sqs", endpoint_url=endpoint, region_name=REGION, **KEYS)
         self.url = self.client.create_queue(QueueName=self.name, Attributes=attributes)["QueueUrl"]

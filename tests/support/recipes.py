@@ -99,6 +99,10 @@ def delivered(place):
     return sorted(f"{parts[1]}/{parts[-1]}" for parts in keys)
 
 
+def quarantined(name):
+    return [f"quarantine/{name}", f"quarantine/{name}.error.txt"]
+
+
 def supplier_snapshot(run, services):
     catalog = Collection(services.api, "/products", "ABCD")
 
@@ -149,7 +153,7 @@ def inbox(run, services, place=None):
     assert day(north="b,20\n") == {"rows": 1, "rejected": []}
     assert services.database.execute("SELECT id, quantity FROM deliveries ORDER BY id") == [("a", 1), ("b", 20)]
     archived = ["archive/north.csv", "archive/north.csv", "archive/west.csv"]
-    assert delivered(place) == [*archived, "quarantine/east.csv", "quarantine/south.csv"]
+    assert delivered(place) == [*archived, *quarantined("east.csv"), *quarantined("south.csv")]
 
 
 def paid_enrichment(run, services):
