@@ -50,6 +50,12 @@ def cursor(request, items):
     return {"items": items[start:][:SIZE], "next_cursor": str(start + SIZE) if start + SIZE < len(items) else ""}
 
 
+def scroll(request, items):
+    """The server keeps the position, so it takes what it sends out of `items`."""
+    page, items[:SIZE] = items[:SIZE], []
+    return {"data": page, "scroll_param": "the-token"}
+
+
 async def graphql(request, items):
     sent = await request.json()
     assert "$after" in sent["query"]
@@ -65,6 +71,7 @@ SERVERS = {
     "Jira": jira,
     "A bare array": bare_array,
     "A cursor": cursor,
+    "One scroll token for all pages": scroll,
     "GraphQL": graphql,
 }
 
@@ -77,8 +84,9 @@ def test_the_table_has_a_row_for_each_server():
 @pytest.mark.parametrize("name", SERVERS)
 def test_one_stage_reads_all_pages(name, total, tmp_path):
     items = [{"id": f"item-{number}"} for number in range(total)]
+    served = list(items)
     with HttpServer() as server:
         paths = ["/list", *(f"/query/01g-{start}" for start in range(total))]
-        server.routes = dict.fromkeys(paths, lambda request: SERVERS[name](request, items))
+        server.routes = dict.fromkeys(paths, lambda request: SERVERS[name](request, served))
         read = stage("read", "http_request", {"url": f"{server.url}/list", **CONFIGS[name]})
         assert run({"stages": [read]}, tmp_path) == items
