@@ -52,7 +52,7 @@ def daft() -> Callable[[str, str, int], list[str]]:
 
     def classify(source: str, url: str, in_flight: int) -> list[str]:
         library.set_provider("openai", base_url=f"{url}/v1", api_key="key")
-        # Daft sends all of a batch's rows at once, whatever its `concurrency`, so the batches must be small.
+        # Daft sends all of a batch's rows at once, and `concurrency` counts batches.
         options = {
             "system_message": INSTRUCTION,
             "model": MODEL,
@@ -60,7 +60,7 @@ def daft() -> Callable[[str, str, int], list[str]]:
             "concurrency": in_flight,
         }
         answer = functions.prompt(library.col("text"), return_format=Answer, **options)
-        tickets = library.read_json(source).into_batches(in_flight // 8)
+        tickets = library.read_json(source).into_batches(1)
         return [each["topic"] for each in tickets.select(answer.alias("it")).to_pydict()["it"]]
 
     return classify
