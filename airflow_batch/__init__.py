@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from airflow_batch.operators import JsonTransformOperator as JsonTransformOperator
     from airflow_batch.xcom import records as records
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 DAG_TAG = "airflow-batch"
 """Marks the DAGs that have batch stages. From Airflow 3.4 on, only those show the Batch tab."""

@@ -8,6 +8,7 @@ from airflow_batch.engine.recovery.history import failures_are_final
 from airflow_batch.engine.recovery.ledger import read_head
 from airflow_batch.engine.run import Run
 from airflow_batch.engine.stages.base import runner_of
+from airflow_batch.engine.state.batches import why_overtaken
 from airflow_batch.engine.state.manifest import StoredRun
 from airflow_batch.engine.state.plans import LoopPlan, latest_plan
 from airflow_batch.pipeline import Stage
@@ -34,6 +35,8 @@ def plan_redrive(run: StoredRun, stage_ids: Iterable[str], *, has_succeeded: boo
     if final and has_succeeded:
         reason = f"Loop {final[0]!r} sets variables, so its failed records cannot run again out of their order."
         return RedrivePlan([], f"{reason} Start the whole run afresh instead.")
+    if unsettled and (overtaken := why_overtaken(run)):
+        return RedrivePlan([], overtaken)
     for stage_id in unsettled:
         if (decision := _about_old_loop(run, stage_id)) and decision.refusal:
             return RedrivePlan([], decision.refusal)

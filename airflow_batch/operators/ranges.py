@@ -154,7 +154,7 @@ class CollectOperator(StageTask, PushesExactValue):
         outcome = steps.collect(run, stage, _capacity(context), self._why_broken(states, context))
         if not self.definition.is_file:
             if not outcome.error:
-                settle(run)
+                settle(run, None)
             run.mark_ended(succeeded=not outcome.error)
         if outcome.error:
             raise BatchError(outcome.error)

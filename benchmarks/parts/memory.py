@@ -29,15 +29,16 @@ class _WithMemory:
         return self.command.run(folder, verbose)
 
 
-def _memory_of(bench: Bench) -> Path:
+def _first_run(bench: Bench) -> tuple[Measure, Path]:
+    """The run that fills the memory, and the store that it leaves."""
     folder = bench.folder()
-    ours(REMEMBERING, source=bench.file("items.jsonl", bench.size(10_000_000))).run(folder, verbose=False)
+    first = ours(REMEMBERING, source=bench.file("items.jsonl", bench.size(10_000_000))).run(folder, verbose=False)
     shutil.rmtree(folder / "store" / "runs")
-    return folder / "store"
+    return first, folder / "store"
 
 
 def _remembering(bench: Bench, source: Path) -> _WithMemory:
-    return _WithMemory(ours(REMEMBERING, source=source), bench.once(_memory_of))
+    return _WithMemory(ours(REMEMBERING, source=source), bench.once(_first_run)[1])
 
 
 def _changed(bench: Bench, count: int, every: int) -> Path:
@@ -51,9 +52,11 @@ def _changed(bench: Bench, count: int, every: int) -> Path:
 def snapshot(bench: Bench) -> Iterator[Row]:
     source = _changed(bench, count := bench.size(10_000_000), every=100)
     us, plain = bench.measure(_remembering(bench, source), ours(PLAIN, source=source), repeat=2)
-    met = us.answer == -(-count // 100) and us.seconds <= 3 * plain.seconds and (us.mb or 0) < 600
+    met = us.answer == -(-count // 100) and us.seconds <= 2.5 * plain.seconds and (us.mb or 0) < 600
     case = f"A snapshot of {count:,} records, 1% changed"
-    yield row(case, us, "A plain pass", plain, "at most 3x the time; under 600 MB", met)
+    yield row(case, us, "A plain pass", plain, "at most 2.5x the time; under 600 MB", met)
+    first, _ = bench.once(_first_run)
+    yield row(f"The first snapshot of {count:,} records", first, "A plain pass", plain, "30 s", first.seconds <= 30)
 
 
 def few(bench: Bench) -> Iterator[Row]:

@@ -8,12 +8,14 @@
     previous/PIPELINE.json                      the last run that succeeded, for `run.previous`
     index/                                      a cache of all runs' summaries and keys (see `search.index`)
     rates/NAME/, reached/                       the leases of a shared rate; the services that have ever answered
+    events/PIPELINE/                            the asset events that runs have taken (see `operators.events`)
     claims/, locks/                             which run uses a run id, a watermark or a memory
     sources/, names/                            each pipeline's last good file, for while it has a mistake
     outputs/PIPELINE/RUN/                       run.output_dir, which is the user's and never cleaned
     runs/PIPELINE/RUN/pin.json, end.json        its manifest, and how it ended
     runs/PIPELINE/RUN/NONCE/                    all its work; starting afresh takes a new nonce
         input-DIGEST.json, file-DIGEST.json, result/
+        given-inputs.json, announced.json       what its trigger gave it, and the assets that it has updated
         stages/STAGE/attempts/N/                started.json, then outcome.json and the lists that it wrote
         stages/STAGE/state/                     what a component must know of its earlier attempts
         stages/STAGE/budgets/, rates/           the leases of its budgets and rate limits
