@@ -21,10 +21,10 @@ def check_removals(removed: int, total: int, left: int, max_percent: float | Non
     if not left:
         raise TooManyRemovalsError(
             f"The list is empty, so all {total:,} {what} would be removed. Nothing was changed, as the list may have "
-            f"been cut off. If it is right, set {setting} to 100."
+            f"been cut off. If it is right, set {setting} to 100. See docs/memory.md."
         )
     if max_percent is not None and removed > max(FEW_REMOVALS, total * max_percent / 100):
         raise TooManyRemovalsError(
             f"{removed:,} of the {total:,} {what} would be removed. Nothing was changed, as the list may have been "
-            f"cut off. If it is right, raise {setting} ({max_percent:g}); 100 allows it all."
+            f"cut off. If it is right, raise {setting} ({max_percent:g}); 100 allows it all. See docs/memory.md."
         )

@@ -74,7 +74,8 @@ class LazyList(ABC):
             if self.exceeds(limit * MB):
                 raise LimitError(
                     f"{holder} must hold a whole list in memory, and this one is larger than {limit} MB. "
-                    f"{alternative or 'Filter it, or select fewer fields, first'}; or raise [batch] max_list_mb."
+                    f"{alternative or 'Filter it, or select fewer fields, first'}; or raise [batch] max_list_mb. "
+                    "See docs/expressions.md."
                 )
             self._held = list(self)
         return self._held

@@ -4,6 +4,7 @@ import getpass
 import os
 import shlex
 import signal
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
@@ -23,6 +24,7 @@ from airflow_batch.engine.secret_inputs import offer_input
 from airflow_batch.engine.stages.approval import ApprovalRunner
 from airflow_batch.engine.state.manifest import StoredRun
 from airflow_batch.errors import BatchError, Interrupted, StoreError, did_you_mean
+from airflow_batch.expressions import references
 from airflow_batch.lists.streaming import json_pieces, json_within
 from airflow_batch.pipeline import InvalidInputError, Pipeline, Stage, load_pipeline, parse_setting, read_json
 from airflow_batch.pipeline.json_text import parse_json
@@ -50,6 +52,11 @@ WorkDir = Annotated[
     str | None, typer.Option(metavar="DIR", help="The work store: a folder or URL. Default: the work_store setting.")
 ]
 Workers = Annotated[int | None, typer.Option(min=1, metavar="N", help="Processes to use. Default: one per core.")]
+
+_GIVEN_BY_OPTION = {
+    **dict.fromkeys(("logical_date", "data_interval_start", "data_interval_end"), "--logical-date"),
+    "events": "--event",
+}
 
 
 def run(
@@ -169,9 +176,18 @@ def _finish(run: Run, approved: list[str], work_dir: str | None, workers: int | 
             stdout.write(b"\n")
     except BatchError as error:
         closing_table(run, errors=False)
-        raise BatchError(f"{error}\n{redrive_hint}") from None
+        raise BatchError("\n".join([str(error), *_missing_options(run), redrive_hint])) from None
     except (StoreError, OSError, MemoryError, Interrupted, KeyboardInterrupt) as error:
         raise BatchError(f"{_why_stopped(error)}\nTo go on: airflow-batch run {shlex.join(options)}") from None
+
+
+def _missing_options(run: Run) -> Iterator[str]:
+    """Advice for a stage that has failed and reads what Airflow gives a run, but the command line was not given."""
+    failed = (stage for stage in run.pipeline.stages.values() if (outcome := run.outcome(stage.id)) and outcome.error)
+    read = {names[:2] for stage in failed for each in stage.family() for names in references(each.argument)}
+    for name, option in _GIVEN_BY_OPTION.items():
+        if ("run", name) in read and not getattr(run.manifest.schedule, name):
+            yield f"This run has no run.{name}. If that is the cause, start a new run with {option}."
 
 
 def _why_stopped(error: BaseException) -> str:

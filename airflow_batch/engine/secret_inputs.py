@@ -76,7 +76,8 @@ def _secrets(run_id: str, sealed: SealedInput) -> list[Any]:
         return [value_at(_offered[run_id], place) for place in sealed.places]
     raise SecretInputError(
         f"The secret inputs of run {run_id!r} cannot be read here, as neither [core] fernet_key nor "
-        f"{airflow_home() / KEY_FILE} holds their key. Give the same input again: run FILE --run-id ID --input INPUT."
+        f"{airflow_home() / KEY_FILE} holds their key. Give the same input again: run FILE --run-id ID --input INPUT. "
+        "See docs/format.md."
     )
 
 

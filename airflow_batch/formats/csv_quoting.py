@@ -35,7 +35,8 @@ def quotes_are_text(file: File, encoding: str, quoted: Dialect, width: int) -> b
     if doubtful_line:
         raise FileError(
             f"{file.path}, line {doubtful_line}: a quote may open a cell of several lines, or may be plain text in "
-            "one of several rows. Set quoting to true for the first reading, or to false for the second."
+            "one of several rows. Set quoting to true for the first reading, or to false for the second. "
+            "See docs/files.md."
         )
     return False
 

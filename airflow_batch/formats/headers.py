@@ -66,7 +66,7 @@ def find_header(rows: Rows, options: ReadOptions, path: str) -> tuple[int, Names
     if is_suspect and not options.required:
         raise FileError(
             f"{path}: the first row, {preview(header)}, holds amounts or dates, so it may be a record and no header. "
-            f"{_NO_HEADER} If that row is its header, set header to true."
+            f"{_NO_HEADER} If that row is its header, set header to true. See docs/files.md."
         )
     return index + 1, _names(header, body, options.columns or (), path)
 
@@ -74,7 +74,7 @@ def find_header(rows: Rows, options: ReadOptions, path: str) -> tuple[int, Names
 def title_error(path: str, row: Sequence[str]) -> FileError:
     return FileError(
         f"{path}: the first row, {preview(list(row))}, does not name every column, so it may be a title. "
-        "Declare columns, by which the header is found."
+        "Declare columns, by which the header is found. See docs/files.md."
     )
 
 

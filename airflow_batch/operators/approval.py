@@ -56,7 +56,7 @@ class ApprovalOperator(StageOperator, HITLOperator):
             raise BatchError(
                 f"The request has changed to {request.subject!r}, but before version 3.4 Airflow would show the first "
                 f"one again: {shown.subject!r}, with its body and approvers. Delete this task instance, and then clear "
-                "the run's failed tasks on the DAG's latest version, which makes a new one."
+                "the run's failed tasks on the DAG's latest version, which makes a new one. See docs/approvals.md."
             )
         self.subject, self.body = request.subject, request.body
         self.params.clear()  # They are the pipeline's inputs, and would become fields of the request.

@@ -83,7 +83,7 @@ class Definition:
             raise BatchError(
                 f"This run is not in the work store {store.location}. Either its first task has failed; or this "
                 "worker does not share that store, and all must see the same [batch] work_store; or the run was "
-                "cleaned, and can only be cleared whole."
+                "cleaned, and can only be cleared whole. See docs/deployment.md."
             )
         if is_newly_cleared(stored, context):
             stored = redrive(stored, self.to_pin(store), context)

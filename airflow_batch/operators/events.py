@@ -67,5 +67,5 @@ def _check_none_is_missing(schedule: OnAssets, updated: list[Asset]) -> None:
             raise BatchError(
                 f"Airflow has not said which updates of {text!r} started this run, so run.events would miss them. "
                 'If another DAG gives that asset both a name and a URI, write it as {"name": ..., "uri": ...} in '
-                "schedule.assets."
+                "schedule.assets. See docs/chains.md."
             )

@@ -77,7 +77,8 @@ class PipelineOperator(BatchOperator):
         if stage := next((each for each in run.pipeline.stages.values() if _has_had_effects(run, each)), None):
             raise InvalidInputError(
                 f"The run's conf has changed ({changed}), but stage {stage.id!r} has already had effects with the old "
-                "values. To go on, give it those again. To repeat its effects with the new ones, trigger a new run."
+                "values. To go on, give it those again. To repeat its effects with the new ones, trigger a new run. "
+                "See docs/airflow.md."
             )
         self.log.info("The run's conf has changed (%s), and it has had no effects, so it starts afresh.", changed)
         return True

@@ -76,7 +76,7 @@ def received(value: Any) -> Any:
     if kind is tuple and value[:1] == (MARK,):  # `expand` takes a reference for a dict, and maps over its entries.
         raise BatchError(
             "This task was expanded over a reference: the list is too large for XCom, or holds what XCom cannot. "
-            "Use ForEachOperator.over for it."
+            "Use ForEachOperator.over for it. See docs/python.md."
         )
     if isinstance(value, Sequence) and not isinstance(value, str | bytes):
         return list(map(received, value[:]))  # Of a mapped task's XComs, a slice takes one request and a loop one each.

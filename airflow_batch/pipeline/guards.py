@@ -41,12 +41,10 @@ def _check(written: str | ExpectedSchema, at: Location, node: StageNode, checker
             checker.structure.problems.add((*at, "schema", *error.location), str(error))
         written, at = written.of, (*at, "of")
     tree = _over_outcome(written, at, node, checker)
-    read = {
-        json_path(names): path(*names, start=start)
-        for start in (ROOT, SCOPE)
-        for names in references(_with_roots_in_place(tree), start)
-        if names
-    }
+    found = [(names, start) for start in (ROOT, SCOPE) for names in references(_with_roots_in_place(tree), start)]
+    # An object that is only tested for null on the way to one of its fields would bury that field in the message.
+    around = {names[:length] for names, _ in found for length in range(len(names))}
+    read = {json_path(names): path(*names, start=start) for names, start in found if names and names not in around}
     expectation = Expectation(written, tuple(read), schema)
     return invoke(expectation.bound, *map(quote, [tree, *read.values(), *_sides(tree)]))
 

@@ -66,7 +66,7 @@ def _own_keys(stage: StageNode) -> Iterator[Violation]:
     if spec.bulk is None:
         return
     if stage.loop and stage.model and not stage.model.takes_bulk:
-        yield ("bulk",), f"A {stage.kind} stage takes one record at a time.", "Remove bulk."
+        yield ("bulk",), f"This {stage.kind} stage takes one record at a time.", "Remove bulk."
     if spec.bulk.size is None and spec.bulk.max_bytes is None:
         yield ("bulk",), "A group needs a limit.", "Give size, max_bytes or both."
     if spec.bulk.error is not None and spec.bulk.results is None and spec.into is None:
@@ -74,12 +74,13 @@ def _own_keys(stage: StageNode) -> Iterator[Violation]:
 
 
 def _outside_loops(stage: StageNode) -> Iterator[Violation]:
+    advice = "Move it to one of this loop's loop_stages." if stage.is_loop else _PUT_IN_LOOP
     if isinstance(stage.spec.rate_limit, str) or (stage.spec.rate_limit and stage.is_loop):
-        shared = "" if stage.is_loop else ' Or share a rate: {"rate": "20/s", "shared": NAME}.'
-        yield ("rate_limit",), "This `rate_limit` is only for a loop's stages.", _PUT_IN_LOOP + shared
+        shared = "" if stage.is_loop else ' Or share a rate: {"rate": "20/s", "shared": NAME}. See docs/guards.md.'
+        yield ("rate_limit",), "This `rate_limit` is only for a loop's stages.", advice + shared
     for key in ("accept", "bulk", "into", "budget"):
         if getattr(stage.spec, key) != ("no_failures" if key == "accept" else None):
-            yield (key,), f"`{key}` is only for a loop's stages.", _PUT_IN_LOOP
+            yield (key,), f"`{key}` is only for a loop's stages.", advice
     if stage.model and stage.model.allowed == "in_loops":
         yield ("component",), f"A {stage.kind} stage can only be in a loop.", _PUT_IN_LOOP
 
@@ -88,7 +89,8 @@ def _in_loop(stage: StageNode, loop: StageNode) -> Iterator[Violation]:
     if stage.spec.airflow:
         yield ("airflow",), "A loop's stage has no task of its own.", f"Move this to {stage.outwards()[-1].id!r}."
     if stage.model and stage.model.allowed == "outside_loops":
-        yield ("component",), f"A {stage.kind} stage cannot be in a loop.", f"Run it after, on stages.{loop.id}.output."
+        advice = f"Run it before the loop, or after it on stages.{loop.id}.output."
+        yield ("component",), f"This {stage.kind} stage cannot be in a loop.", advice
     if stage.spec.accept != "no_failures" and not _states_limit(loop):
         message = f"This stage takes failed records, but the loop {loop.id!r} stops at its first failure."
         yield ("accept",), message, "Give the loop max_failed_records (-1 is no limit) or max_failed_percent."
@@ -118,7 +120,7 @@ def _assignment(stage: StageNode, loop: StageNode, field: str) -> Iterator[Viola
     bulk = next((later for later in body[body.index(stage) :] if later.spec.bulk and later is not stage), None)
     if bulk and _tolerates_failures(loop):
         message = f"If a record failed in the bulk stage {bulk.id!r}, later ones would already have seen its {name!r}."
-        yield at, message, f"Set the variable after {bulk.id!r}."
+        yield at, message, f"Set the variable after {bulk.id!r}. See docs/format.md."
 
 
 def _loop(loop: StageNode) -> Iterator[Violation]:

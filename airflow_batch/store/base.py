@@ -122,7 +122,7 @@ class Store(ABC):
     def missing(self, key: str) -> StoreError:
         return StoreError(
             f"{self.address(key)} is missing or cut short. Either the run was cleaned, or this machine does not share "
-            "the work store: all workers must see the same [batch] work_store."
+            "the work store: all workers must see the same [batch] work_store. See docs/deployment.md."
         )
 
     @contextmanager

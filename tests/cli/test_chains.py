@@ -4,6 +4,8 @@ import getpass
 import json
 from pathlib import Path
 
+import pytest
+
 DAGS = Path(__file__).parents[2] / "dags"
 
 
@@ -35,3 +37,18 @@ def test_only_a_large_payment_needs_an_approval(cli, tmp_path):
     result = json.loads(cli("redrive", payout, "--run-id", "large", "--approve", "review")[0])
 
     assert (result["approval"]["by"], Path(result["file"]).exists()) == (getpass.getuser(), True)
+
+
+@pytest.mark.parametrize(
+    ("path", "option", "value"),
+    [
+        ("{{ format_date(run.data_interval_start, '%F') }}.csv", "--logical-date", "2026-03-01"),
+        ("{{ run.events[*].extra.path }}", "--event", '{"extra": {"path": "missing.csv"}}'),
+    ],
+)
+def test_a_stage_that_fails_for_want_of_an_option_names_it(cli, tmp_path, path, option, value):
+    file = tmp_path / "daily.pipeline.json"
+    file.write_text(json.dumps({"stages": [{"id": "read", "component": "read_file", "config": {"path": path}}]}))
+
+    assert f"start a new run with {option}." in cli("run", file, status=1)[1]
+    assert option not in cli("run", file, option, value, status=1)[1]

@@ -26,6 +26,7 @@ def messages(folder):
         ),
         ("output.n > 5 || output.n == record.value", "as it compares 1 with {"),
         ("contains(`[2]`, output.n)", "does not hold. It read output.n = 1."),
+        ("output == null || output.n > 1", "It read output.n = 1."),
         ("length(output.n) > 0", "cannot be evaluated: "),
         (["output.n > 0", "output.m"], "`output.m` does not hold. It read output.m = null."),
         ({"schema": {"required": ["m"]}}, "`output` does not fit the expected schema: m: is required."),

@@ -109,6 +109,7 @@ MISTAKES = [
     ("stages[1].config.loop_stages[0]", "already belongs", [loop("l", "a"), loop("m", "a"), stage("a")]),
     ("stages[1].config.loop_stages[0]", "contain itself", [loop("l", "m"), loop("m", "l")]),
     ("stages[0].rate_limit", "only for a loop's", [stage("a", rate_limit="1/s")]),
+    ("stages[0].rate_limit", "one of this loop's loop_stages", [loop("l", "a", keys={"rate_limit": "1/s"}), stage("a")]),
     ("stages[0].bulk", "only for a loop's", [stage("a", "{{records}}", bulk=BULK)]),
     ("stages[1].rate_limit", "not a rate", [loop("l", "a"), stage("a", rate_limit="0/s")]),
     ("stages[1].airflow", "Move this to 'l'", [loop("l", "a"), stage("a", airflow={"pool": "x"})]),

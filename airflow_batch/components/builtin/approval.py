@@ -97,7 +97,8 @@ class Approval(Component):
         if answer is None:
             raise NotApprovedError(
                 f"Nobody has approved {preview(self.subject, 300)}. On the command line, give --approve "
-                f"{context.stage_id}. In Airflow, clear the task {context.stage_id!r}, which then asks."
+                f"{context.stage_id}. In Airflow, clear the task {context.stage_id!r}, which then asks. "
+                "See docs/approvals.md."
             )
         if answer.refusal:
             raise NotApprovedError(answer.refusal)

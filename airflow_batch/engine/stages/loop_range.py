@@ -42,7 +42,7 @@ from airflow_batch.engine.state.journal import Journal, RangeState, doubts_of, i
 from airflow_batch.engine.state.nested_log import NestedLogWriter
 from airflow_batch.engine.state.plans import LoopPlan
 from airflow_batch.engine.state.progress import Progress, read_progress, reporting
-from airflow_batch.errors import BatchError, StoreError
+from airflow_batch.errors import BatchError, StoreError, plural
 from airflow_batch.lists.stored import StoredList, UndecodedItems, decode_block
 from airflow_batch.lists.writing import NO_PUSHDOWNS, ListWriter
 from airflow_batch.pipeline import Stage
@@ -105,8 +105,9 @@ class LoopRange:
         return RangeResult(counts, fresh, error, stopped=not state.is_done)
 
     def _log_kept(self, count: int) -> None:
-        where = f" of {self._bounds.label}" if len(self._plan.ranges) > 1 else ""
-        log.info("Loop %r keeps %s records%s that it had done before.", self._stage.id, f"{count:,}", where)
+        where = f", in the range {self._bounds.label}" if len(self._plan.ranges) > 1 else ""
+        records = f"{count:,} {plural('record', count)}"
+        log.info("Loop %r keeps %s that it had done before%s.", self._stage.id, records, where)
 
     def _state_to_adopt(self) -> RangeState:
         state, generation = intact(self._store, self._plan, self._number), self._run.manifest.generation

@@ -84,7 +84,7 @@ class Pages:
         if not isinstance(lead, str | dict):
             raise HttpPagingError(
                 f"paginate.next must yield a URL, an object or null, but yields {preview(lead)} "
-                f"on page {self.number}. For a cursor or a page number, write {{name: expression}}."
+                f"on page {self.number}. For a cursor or a page number, write {{name: expression}}. See docs/http.md."
             )
         return lead
 
@@ -140,7 +140,7 @@ class Pages:
         if self._is_scrolling and self._may_have_lost_page:
             error = HttpConnectionError(
                 f"{self._request} had to be sent again for page {self.number}. Its token is the same for all pages, "
-                "so a page may have been lost, and paging must start over."
+                "so a page may have been lost, and paging must start over. See docs/http.md."
             )
             error.repeatable = True
             self._first.mark_as_done(error)

@@ -56,7 +56,7 @@ def problems_of(kind: Any, args: Mapping[str, Any]) -> Iterator[tuple[str, str]]
     if not (isinstance(kind, type) and issubclass(kind, BaseOperator)):
         yield "class", "This is not an operator's class. A `python` stage calls a function, or a hook's `method`."
     elif reason := next((_REFUSED[name] for name in _base_names(kind) if name in _REFUSED), None):
-        yield "class", f"{kind.__name__} cannot run within another task, as {reason}."
+        yield "class", f"{kind.__name__} cannot run within another task, as {reason}. See docs/operators.md."
     else:
         yield from list(_argument_problems(kind, args)) or _construction_problems(kind, args)
 
@@ -73,7 +73,10 @@ def reads_data(written: Any) -> bool:
 
 def template_in_code(parameters: Collection[str]) -> str:
     way = next((f"`{name}`" for name in _FOR_DATA if name in parameters), "another argument")
-    return f"This is run as code, so it takes no template: data could become a command. Pass the value in {way}."
+    return (
+        f"This is run as code, so it takes no template: data could become a command. Pass the value in {way}. "
+        "See docs/operators.md."
+    )
 
 
 def _base_names(kind: type) -> list[str]:

@@ -28,7 +28,7 @@ class History:
         if any(key <= {column.name for column in table.key} for key in table.unique_keys()):
             raise TableError(
                 f"{table.full_name} has a unique index on ({table.listed(table.key)}), so it cannot hold two versions "
-                f"of a row. Add {VALID_FROM} to that index, or load a new table."
+                f"of a row. Add {VALID_FROM} to that index, or load a new table. See docs/databases.md."
             )
         self._rows, self._changes = table.stage(table.columns, is_numbered=True), table.stage(table.columns)
         self._refuse_if_older(as_of)
@@ -60,7 +60,8 @@ class History:
         if newest := table.execute(f"SELECT max(coalesce({end}, {start})) {later}{table.locking_read}").scalar():
             raise TableError(
                 f"This run stands for {as_of.isoformat()}, but {table.full_name} already has history up to {newest}. "
-                f"Nothing was changed, since history is only added to at its end. A current row has a null {VALID_TO}."
+                f"Nothing was changed, since history is only added to at its end. A current row has a null {VALID_TO}. "
+                "See docs/databases.md."
             )
 
 

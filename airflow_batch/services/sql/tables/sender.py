@@ -96,7 +96,7 @@ class Sender:
         if self._added_before and not self._table.holds_any(self._added_before.columns):
             raise TableError(
                 f"This run has added these rows to {self._load.table} before, but they are no longer there. An append "
-                "adds no row twice in one run. To add them again, start the whole run afresh."
+                "adds no row twice in one run. To add them again, start the whole run afresh. See docs/databases.md."
             )
 
     def _blocks(self) -> Iterator[_Rows]:
