@@ -16,6 +16,8 @@ _COMMANDS = {
     "test": ("testing.commands", "run_tests"),
     "redrive": ("running", "redrive"),
     "show": ("show", "show"),
+    "runs": ("runs", "runs"),
+    "history": ("runs", "history"),
     "validate": ("authoring", "validate"),
     "eval": ("authoring", "evaluate"),
     "init": ("authoring", "init"),
@@ -24,6 +26,7 @@ _COMMANDS = {
     "watermark": ("upkeep", "watermark"),
     "forget": ("upkeep", "forget"),
     "clean": ("upkeep", "clean"),
+    "erase": ("erase", "erase"),
 }
 
 

@@ -3,7 +3,7 @@
 import re
 import sys
 from collections.abc import Iterable, Iterator
-from itertools import chain, islice
+from itertools import chain, groupby, islice
 from typing import Annotated, Literal
 
 import typer
@@ -12,11 +12,12 @@ from msgspec import UNSET
 from airflow_batch.cli.running import File, WorkDir
 from airflow_batch.cli.terminal import say
 from airflow_batch.engine.search.finding import Search, records_of, stage_ids
-from airflow_batch.engine.search.records import Record, Selection
+from airflow_batch.engine.search.history import with_sendings
+from airflow_batch.engine.search.records import Record, Selection, Sending
 from airflow_batch.engine.state.manifest import StoredRun
 from airflow_batch.engine.state.outcomes import latest_outcome
 from airflow_batch.engine.status import StageStatus, statuses_in_one_process
-from airflow_batch.errors import BatchError, did_you_mean, plural
+from airflow_batch.errors import BatchError, did_you_mean
 from airflow_batch.pipeline import InvalidInputError, pipeline_name
 from airflow_batch.store import open_store
 from airflow_batch.values import encode, preview
@@ -37,7 +38,7 @@ def show(
     by: Annotated[
         By | None, typer.Option(help="Take TEXT only as this. Default: as a key, or else as both others.")
     ] = None,
-    outcome: Annotated[Selection | None, typer.Option(help="List the records with this outcome.")] = None,
+    outcome: Annotated[Selection | None, typer.Option(help="List the records with this outcome or change.")] = None,
     stage: Annotated[str | None, typer.Option(metavar="ID", help="Only this loop, reader or load.")] = None,
     offset: Annotated[int, typer.Option(min=0, metavar="N", help="Leave out the first N records.")] = 0,
     limit: Annotated[int, typer.Option(min=1, metavar="N", help="Print at most N records.")] = 20,
@@ -53,25 +54,30 @@ def show(
         raise InvalidInputError(f"This run has no stage {stage!r} outside a loop. {did_you_mean(stage, known)}".strip())
     stages = [stage] if stage else known
     if find is not None:
-        found = (record for record in _found(Search(run, find, stage), by) if _is_among(record, outcome))
-        _print_records(islice(found, offset, None), offset, limit, as_json)
+        found = _found(Search(run, find, stage), by, outcome)
+        _print_records(run, islice(found, offset, None), offset, limit, as_json)
     elif outcome:
-        _print_records(_with_outcome(run, stages, outcome, offset), offset, limit, as_json)
+        _print_records(run, _with_outcome(run, stages, outcome, offset), offset, limit, as_json)
     else:
         _print_stages(run, stages, as_json)
 
 
 def _is_among(record: Record, outcome: Selection | None) -> bool:
-    return record.is_removal if outcome == "removed" else outcome in (None, record.outcome)
+    return any(outcome in (None, each.outcome, each.change) for each in record.way or [record])
 
 
-def _found(search: Search, by: By | None) -> Iterator[Record]:
-    by_key = search.by_key() if by in (None, "key") else []
-    by_index = search.by_index() if by == "index" or (by is None and not by_key) else []
-    yield from chain(by_key, by_index)
-    if by == "text" or (by is None and not by_key):
-        shown = {(record.of, record.index) for record in by_index}
-        yield from (record for record in _by_text(search) if (record.of, record.index) not in shown)
+def _found(search: Search, by: By | None, outcome: Selection | None) -> Iterator[Record]:
+    """Each record once, with its way through the run."""
+    if by_key := search.by_key() if by in (None, "key") else []:
+        yield from (record for record in by_key if _is_among(record, outcome))
+        return
+    shown = set[tuple[str, int]]()
+    by_index = search.by_index() if by in (None, "index") else []
+    for hit in chain(by_index, _by_text(search) if by in (None, "text") else ()):
+        if (hit.of, hit.index) not in shown and _is_among(hit, outcome):
+            [record] = search.followed([hit])
+            shown.update((each.of, each.index) for each in (record, *record.way))
+            yield record
 
 
 def _by_text(search: Search) -> Iterator[Record]:
@@ -100,24 +106,43 @@ def _with_outcome(run: StoredRun, stages: list[str], outcome: Selection, offset:
         offset = max(offset - total, 0)
 
 
-def _print_records(records: Iterator[Record], offset: int, limit: int, as_json: bool) -> None:
+def _print_records(run: StoredRun, records: Iterator[Record], offset: int, limit: int, as_json: bool) -> None:
     printed = 0
-    for record in islice(records, limit):
-        if as_json:
-            print(encode(record).decode())
-        else:
-            _print(_described(record))
-        printed += 1
+    for is_skipped, alike in groupby(islice(records, limit), lambda record: record.outcome == "skipped"):
+        # Looking up when records were last sent costs the same for one as for a page of them.
+        while some := with_sendings(run, list(islice(alike, _PAGE if is_skipped else 1))):
+            for record in some:
+                if as_json:
+                    print(encode(record).decode())
+                else:
+                    print_lines(described(record))
+            printed += len(some)
     if not printed:
         raise BatchError("No record was found.")
     if printed == limit:
         say(f"There may be more: --offset {offset + limit} goes on from here.")
 
 
-def _described(record: Record) -> Iterator[str]:
+def when_sent(sending: Sending) -> str:
+    run = "a run that has been cleaned" if sending.run_id is None else f"run {sending.run_id!r}"
+    return f"{'removed' if sending.is_removal else 'last sent'} by {run}, which started at {sending.at}"
+
+
+def _outcome_of(record: Record) -> str:
     preposition = {"succeeded": "after", "failed": "in", "filtered": "by"}.get(record.outcome)
     place = f" {preposition} {record.stage}" if preposition and record.stage not in (None, record.of) else ""
-    yield f"{record.of}, record {record.index}{' (a removal)' * record.is_removal}: {record.outcome}{place}"
+    change = " (a removal)" if record.is_removal else f" ({record.change})" if record.change else ""
+    return f"{record.of}, record {record.index}{change}: {record.outcome}{place}"
+
+
+def described(record: Record) -> Iterator[str]:
+    yield _outcome_of(record)
+    if record.way:
+        yield f"  way:    {' -> '.join(map(_outcome_of, record.way))}"
+    if record.ran and len(record.ran) > 1:
+        yield f"  ran:    {', '.join(record.ran)}"
+    if record.last_sent:
+        yield f"  It was {when_sent(record.last_sent)}."
     if record.is_edited:
         yield "  Its row has been edited since. This is the item that it ran with."
     yield f"  item:   {preview(record.item, _VALUE_WIDTH)}"
@@ -144,16 +169,16 @@ def _print_stages(run: StoredRun, stages: list[str], as_json: bool) -> None:
             print(encode(status).decode())
         return
     ending = "is still going, or was cut off" if end is None else "has succeeded" if end.succeeded else "has failed"
-    _print(
+    print_lines(
         [f"Run {run.manifest.run_id!r} of {run.manifest.pipeline!r} started at {run.manifest.started_at} and {ending}."]
     )
     for status in statuses:
-        _print(_summary(status))
+        print_lines(_summary(status))
     result = latest_outcome(run.store, run.result_folder) if end else None
     if result and result.error and all(status.state != "failed" for status in statuses):
-        _print([result.error])
+        print_lines([result.error])
     if end and end.watermark:
-        _print([end.watermark])
+        print_lines([end.watermark])
 
 
 def _summary(status: StageStatus) -> Iterator[str]:
@@ -161,7 +186,8 @@ def _summary(status: StageStatus) -> Iterator[str]:
     if status.total is not None or status.counts.done:
         left = (status.total or 0) - status.counts.done
         counts = f", with {status.counts}" + (f", {left:,} unprocessed" if left > 0 else "")
-        counts += f"; {status.removed:,} of them {plural('removal', status.removed)}" if status.removed else ""
+        if changes := status.changes:
+            counts += f". Changes: {changes.added:,} added, {changes.changed:,} changed, {changes.removed:,} removed"
     yield f"{status.id}: {status.state.replace('_', ' ')}{counts}"
     if status.error:
         # The lines after a loop's first list its commonest errors, which follow anyway.
@@ -172,7 +198,7 @@ def _summary(status: StageStatus) -> Iterator[str]:
     yield from (f"  {note}" for note in [*spent, *status.notes, *status.waits, status.pause] if note)
 
 
-def _print(lines: Iterable[str]) -> None:
+def print_lines(lines: Iterable[str]) -> None:
     """A message may quote a record, whose control characters must not reach the terminal as commands."""
     for line in lines:
         print(_CONTROL.sub(lambda match: repr(match[0])[1:-1], line).replace("\n", "\n    "))

@@ -12,6 +12,7 @@ from airflow_batch.engine.recovery.memories import forget as forget_records
 from airflow_batch.engine.recovery.memories import loops_with_memory
 from airflow_batch.engine.recovery.owners import scope_digest
 from airflow_batch.engine.recovery.retention import old_runs, remove
+from airflow_batch.engine.search.index import update_index
 from airflow_batch.engine.state.watermarks import Watermark, read_watermark, watermark_key, write_watermark
 from airflow_batch.errors import did_you_mean, plural
 from airflow_batch.expressions import has_template
@@ -96,6 +97,7 @@ def clean(
     unfinished: Annotated[
         bool, typer.Option("--unfinished", help="Also runs that started that long ago and have not ended.")
     ] = False,
+    outputs: Annotated[bool, typer.Option("--outputs", help="Also remove those runs' run.output_dir.")] = False,
     work_dir: WorkDir = None,
 ) -> None:
     """Remove runs that ended long ago from the work store. Running runs, watermarks and memories are spared."""
@@ -103,11 +105,17 @@ def clean(
         age = seconds(older_than)
     except ValueError as error:
         raise InvalidInputError(f"--older-than: {error}.") from None
-    store, count, total = open_store(work_dir), 0, 0
+    store, count, total, pipelines = open_store(work_dir), 0, 0, set[str]()
     for run in old_runs(store, age, unfinished=unfinished):
-        size = sum(store.sizes(run.home).values())
+        output_dir = f"outputs/{run.home.removeprefix('runs/')}"
+        size = sum(store.sizes(run.home).values()) + (sum(store.sizes(output_dir).values()) if outputs else 0)
         if not dry_run:
+            if outputs:  # First, since nothing would lead to it once its run is gone.
+                store.delete(output_dir)
             remove(run)
+            pipelines.add(run.manifest.pipeline)
         print(f"{run.manifest.pipeline}  {run.manifest.run_id}  {size / MB:,.1f} MB")
         count, total = count + 1, total + size
+    for pipeline in pipelines:
+        update_index(store, pipeline)
     print(f"{'Would remove' if dry_run else 'Removed'} {count} {plural('run', count)}, {total / MB:,.1f} MB.")

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from hashlib import sha256
 from typing import Any
+from urllib.parse import quote
 
 import msgspec
 
@@ -18,6 +19,7 @@ from airflow_batch.lists.packing import Packed, unpack
 from airflow_batch.pipeline import Pipeline, Stage, rebuild_pipeline
 from airflow_batch.pipeline.data_flow import own_trees, stages_read_by
 from airflow_batch.pipeline.schedules import in_zone
+from airflow_batch.settings import airflow_option
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,8 @@ class Run(StoredRun):
     def scope(self, trees: Iterable[Tree | None], readable: Iterable[str] | None = None) -> Scope:
         """The roots that these trees mention, from the store: of `stages`, only the `readable` ones."""
         paths = {path[:3] for tree in trees if tree is not None for path in references(tree)}
-        roots = {"run": literal(self._facts())}
+        reads_failed = any(path[:2] == ("run", "failed") for path in paths)
+        roots = {"run": literal(self._facts() | ({"failed": self._failed()} if reads_failed else {}))}
         # A stage that reads no input may still meet a secret in another's output, and must know to mask it.
         if self.manifest.secret_input or any(path[:1] == ("input",) for path in paths):
             roots["input"] = literal(self.input())
@@ -79,6 +82,11 @@ class Run(StoredRun):
         }
         return {stage_id: count for stage_id, count in counts.items() if count}
 
+    def failed_records(self) -> dict[str, int]:
+        """For each stage that has any, how many of its records have failed, with those of the loops within them."""
+        outcomes = {stage_id: self.outcome(stage_id) for stage_id in self.pipeline.before_alerts}
+        return {name: each.all_failed_records for name, each in outcomes.items() if each and each.all_failed_records}
+
     def fingerprint(self, stage: Stage) -> str:
         """Changes when anything changes that the stage's work depends on."""
         return self._fingerprint([definition_of(each) for each in stage.family()], family_trees(stage), stage.needs)
@@ -94,6 +102,8 @@ class Run(StoredRun):
         digests = self.manifest.input_digests
         inputs = {name: digests.get(name) for name in sorted(_inputs_read_by(trees, digests))}
         stage_ids = {*needs, *stages_read_by(trees)} & self.pipeline.stages.keys()
+        if any(path[:2] == ("run", "failed") for tree in filter(None, trees) for path in references(tree)):
+            stage_ids.update(self.pipeline.before_alerts)
         return _digest([definition, self._reports(stage_ids), inputs])
 
     def _reports(self, stage_ids: Iterable[str]) -> list[list[str] | None]:
@@ -106,6 +116,14 @@ class Run(StoredRun):
             raise BatchError(f"Stage {stage_id!r} has no output, as it has not succeeded in this run.")
         names = [name for name in self.pipeline.stages[stage_id].reports if wanted & {(), (name,)}]
         return {name: outcome.report.get(name) for name in names}
+
+    def _failed(self) -> dict[str, Any]:
+        """`run.failed`. Its `url` is that of the run's Batch tab, which a run of the command line does not have."""
+        manifest, stages, url = self.manifest, self.failed_records(), None
+        if manifest.dag_run:
+            base = airflow_option("api", "base_url") or f"http://localhost:{airflow_option('api', 'port') or 8080}"
+            url = f"{base.rstrip('/')}/dags/{manifest.pipeline}/runs/{quote(manifest.run_id, safe='')}/plugin/batch"
+        return {"count": sum(stages.values()), "stages": stages, "url": url}
 
     def _facts(self) -> dict[str, Any]:
         manifest = self.manifest

@@ -7,6 +7,7 @@ from typing import Literal
 from msgspec import Struct, structs
 
 from airflow_batch.engine.error_groups import ErrorGroup, merged
+from airflow_batch.engine.search.changes import ChangeCounts, change_counts
 from airflow_batch.engine.search.ranged import RangedRecords
 from airflow_batch.engine.state.manifest import StoredRun
 from airflow_batch.engine.state.outcomes import Attempt
@@ -27,6 +28,7 @@ class RunningRange(Struct):
     current_index: int | None
     current_item: str | None
     current_stage: str | None
+    current_seconds: int
 
 
 class StageStatus(Struct):
@@ -45,6 +47,8 @@ class StageStatus(Struct):
     """Of the records of the loops and readers within its own."""
     removed: int = 0
     """How many of `total` are removals: remembered records that have vanished from the items."""
+    changes: ChangeCounts | None = None
+    """Of a loop that remembers: why the records run that it does not skip."""
     notes: list[str] = []
     pause: str | None = None
     """Why it waits, during an outage."""
@@ -142,6 +146,7 @@ def _add_call_progress(status: StageStatus, attempt: Attempt) -> None:
 def _add_loop(status: StageStatus, run: StoredRun, plan: LoopPlan, *, is_whole: bool) -> None:
     """`is_whole` says that the loop has ended with an outcome for every record, so that its commits need no reading."""
     status.removed, status.notes = plan.removed, [*status.notes, *plan.notes]
+    status.changes = change_counts(run.store, plan)
     if is_whole or not plan.total or not (run.manifest.generation or plan.has_nested_loops):
         return
     committed = RangedRecords(run, status.id, plan)
@@ -162,7 +167,7 @@ def _add_progress(status: StageStatus, plan: Plan, ranges: dict[int, Progress], 
         status.counts += progress.counts
         status.fraction += progress.fraction * (bounds.stop - bounds.start) / plan.ranges[-1].stop
         if status.state == "running" and progress.running and now - progress.samples[-1][0] < _SILENT_SECONDS:
-            current = (progress.current_index, progress.current_item, progress.current_stage)
+            current = (progress.current_index, progress.current_item, progress.current_stage, progress.current_seconds)
             status.running.append(RunningRange(number, bounds.label, progress.fraction, *current))
             status.pause, status.waits = status.pause or progress.pause, status.waits or progress.waits
     status.errors = merged(status.errors)

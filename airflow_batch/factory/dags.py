@@ -106,7 +106,7 @@ def _tasks(stage: Stage, definition: Definition) -> tuple[BaseOperator, BaseOper
     arguments = airflow_arguments(stage.spec.airflow, stage.folder or definition.pipeline.folder)
     if stage.spec.description:
         arguments.setdefault("doc_md", printable(stage.spec.description))
-    if stage.completes:
+    if stage.completes or stage.is_alert:
         arguments.setdefault("trigger_rule", TriggerRule.ALL_DONE)
     component = stage.spec.component.replace("-", "_")
     if runner_class(stage).is_ranged:

@@ -142,6 +142,16 @@ def _dags_folder() -> Path:
     return Path(conf.get("core", "dags_folder")).expanduser()
 
 
+def stored_xcoms(dag_run: Any, key: str) -> list[Any]:
+    """The values under a key of all the tasks of a run, for a listener that has been given the run's own row."""
+    from airflow.models.xcom import XComModel
+    from sqlalchemy.orm import object_session
+
+    query = XComModel.get_many(run_id=dag_run.run_id, dag_ids=dag_run.dag_id, key=key)
+    session = object_session(dag_run)
+    return [XComModel.deserialize_value(row) for row in session.scalars(query)] if session else []
+
+
 def serialized(dag: DAG) -> dict[str, Any]:
     """The DAG as Airflow stores it. Raises if Airflow could not store it, or not read it back."""
     from airflow.serialization.serialized_objects import DagSerialization

@@ -25,6 +25,7 @@ from airflow_batch.operators.base import (
     task_states,
 )
 from airflow_batch.operators.events import starting_events
+from airflow_batch.operators.failures import counting_failed_records
 from airflow_batch.operators.params import run_input
 from airflow_batch.operators.stage import bring_up_to_date, split_task_id
 from airflow_batch.operators.xcoms import publish_result, received
@@ -109,7 +110,8 @@ class ResultOperator(BatchOperator):
                 bring_up_to_date(self, run, stages)
             except BatchError as error:
                 failure = str(error)
-        result = steps.finish(run, failure, skipped)
+        with counting_failed_records(context, run):
+            result = steps.finish(run, failure, skipped)
         announce_run(self, run, context)
         return publish_result(self, context, run, result)
 

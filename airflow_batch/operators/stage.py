@@ -78,12 +78,19 @@ class StageTask(BatchOperator):
                 raise BatchError("\n".join([f"Stage {stage.id!r} cannot run, as one that it needs has not.", *reasons]))
 
     def skip_unless_due(self, context: Context) -> None:
-        """An `on_complete` stage runs whatever became of the tasks before it, so it checks what it needs itself."""
+        """An `on_complete` stage runs whatever became of the tasks before it, so it checks what it needs itself.
+
+        So does a stage of `on_failed_records`, which needs only that the run has started.
+        """
         pipeline = self.definition.pipeline
         if (loop := (stage := pipeline.stages[self.stage_id]).completes) is not None:
             states = task_states(context, [split_task_id(loop), *pipeline.must_succeed_for(stage)])
             if any(state != TaskInstanceState.SUCCESS for state in states.values()):
                 raise AirflowSkipException(f"Loop {loop!r} did not start, or a stage that this one reads has failed.")
+        elif stage.is_alert:
+            [start] = self.dag.roots
+            if task_states(context, [start.task_id]).get(start.task_id) != TaskInstanceState.SUCCESS:
+                raise AirflowSkipException("The run did not start, so it has no failed record.")
 
     def output_of(self, run: Run, outcome: Outcome, context: Context) -> Any:
         """What the stage's last task returns. It also settles which assets that task updates."""

@@ -12,6 +12,7 @@ from airflow_batch.engine.calls.lists import ListFactory
 from airflow_batch.engine.calls.runtime import Runtime
 from airflow_batch.engine.recovery.retention import apply_retention
 from airflow_batch.engine.scope import Scope
+from airflow_batch.engine.search.index import update_index
 from airflow_batch.engine.stages.single import call_once
 from airflow_batch.engine.start import start_run
 from airflow_batch.engine.state.manifest import StoredRun
@@ -81,6 +82,7 @@ class _OutputFolder:
         )
         run.mark_ended(succeeded=True)
         apply_retention(run)
+        update_index(run.store, ti.dag_id)
         return run
 
 

@@ -55,6 +55,7 @@ def link(document: Any, name: str, path: Path, text: str, problems: Problems, in
         if spec.tasks == "one" and node.model is Approval:
             problems.add(node.at("component"), *NO_APPROVAL_IN_ONE_TASK)
     structure = Structure(nodes, problems)
+    structure.adopt_alerts(spec.on_failed_records)
     checker = ReferenceChecker(structure, inputs, has_watermark=spec.watermark is not None or "watermark" in invalid)
     unlinked = {node: _parse_stage(node, replace(checker, stage=node)) for node in nodes}
     for node in nodes:
@@ -63,7 +64,7 @@ def link(document: Any, name: str, path: Path, text: str, problems: Problems, in
     if "result" in spec.model_fields_set:
         result = checker.template(spec.result, ("result",))
     else:
-        last = next(node for node in reversed(nodes) if node.owner is None)
+        last = next(node for node in reversed(nodes) if node.owner is None and not node.is_alert)
         result = parse_template(f'{{{{ stages."{last.id}".output }}}}')
     watermark_next = checker.template(spec.watermark.next, ("watermark", "next")) if spec.watermark else None
     watermark_scope = _watermark_scope(spec, checker, problems)
@@ -131,6 +132,9 @@ def _included(node: StageNode, include: Includer, problems: Problems) -> Pipelin
     if included.spec.watermark:
         message = f"{included.path.name} has a watermark, which only the pipeline that is run can keep."
         problems.add(at, message, "Move it here, and pass run.watermark as an input.")
+    if included.spec.on_failed_records:
+        message = f"{included.path.name} has on_failed_records, which only the pipeline that is run can have."
+        problems.add(at, message, "Move those stages here.")
     if isinstance(written := config.get("input", {}), dict):
         for place, message, suggestion in IncludedInput(included).mistakes(written):
             problems.add(node.at("config", "input", *place), message, suggestion)
@@ -153,18 +157,23 @@ def _parse_stage(node: StageNode, checker: ReferenceChecker) -> Stage:
         )
 
     parse_when = literal if isinstance(spec.when, bool) else parse_condition
+    when = None if spec.when is None else checker.parse(parse_when, spec.when, node.at("when"))
+    if node.is_alert:
+        has_failures = parse_condition("run.failed.count > 0")
+        when = Tree("and", (has_failures, when)) if when else has_failures
     stage = Stage(
         spec,
         node.model or Component,  # An unknown component has been reported, so this stage will never run.
         node.placement,
         node.trees,
         struct(node.arguments),
-        when=None if spec.when is None else checker.parse(parse_when, spec.when, node.at("when")),
+        when=when,
         calls_per_second=calls_per_second(spec.rate) if spec.rate else None,
         guards=parse_guards(node, checker),
         bulk_results=of_bulk("results"),
         bulk_error=of_bulk("error"),
         completes=node.completes.id if node.completes else None,
+        is_alert=node.is_alert,
     )
     # A call can be given up on another thread, but only the expression itself can end its regular expression.
     return stage.with_trees(lambda tree: with_time_limit(tree, spec.timeout)) if spec.timeout else stage

@@ -33,6 +33,8 @@ class Stage:
     on_complete: tuple["Stage", ...] = ()
     completes: str | None = None
     """The loop in whose `on_complete` this stage is."""
+    is_alert: bool = False
+    """Whether it is listed in `on_failed_records`. It then needs all the other stages, and none to have succeeded."""
     needs: frozenset[str] = frozenset()
     """Of a stage outside any loop: the others that must end first, for its own sake or that of its loop stages.
 
@@ -161,10 +163,16 @@ class Pipeline:
         trees = [*singles, *configs, self.result, self.watermark_next, self.watermark_scope, *self.extras]
         return any(read[: len(path)] == path for tree in trees if isinstance(tree, Tree) for read in references(tree))
 
+    @cached_property
+    def before_alerts(self) -> list[str]:
+        """The stages whose failed records count. That is all but those of `on_failed_records`, and what they bring."""
+        alerts = self.downstream({stage.id for stage in self.stages.values() if stage.is_alert})
+        return [stage_id for stage_id in self.stages if stage_id not in alerts]
+
     def must_succeed_for(self, stage: Stage) -> frozenset[str]:
         """An `on_complete` stage runs whatever became of its loop, and of the stages before it in that list."""
         if (loop := stage.completes) is None:
-            return stage.needs
+            return frozenset() if stage.is_alert else stage.needs
         return frozenset(need for need in stage.needs if loop not in (need, self.stages[need].completes))
 
     def upstream(self, stage: Stage) -> list[Stage]:

@@ -30,6 +30,8 @@ class StageNode:
     """The loop that lists it."""
     loop_stages: list["StageNode"] = field(default_factory=list)
     on_complete: list["StageNode"] = field(default_factory=list)
+    is_alert: bool = False
+    """It is listed in `on_failed_records`."""
     loop_unknown: bool = False
     """It may be meant for a loop whose list of stages is wrong."""
     trees: dict[str, Tree] = field(default_factory=dict)
@@ -56,6 +58,10 @@ class StageNode:
     def loop(self) -> "StageNode | None":
         """The loop for each of whose records it runs."""
         return self.completes.loop if self.completes else self.owner
+
+    @property
+    def is_within_alert(self) -> bool:
+        return self.is_alert or (self.owner is not None and self.owner.is_within_alert)
 
     @property
     def placement(self) -> Placement:

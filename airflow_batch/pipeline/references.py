@@ -21,9 +21,10 @@ from airflow_batch.stats import STATS
 
 RUN = (
     *("id", "started_at", "logical_date", "data_interval_start", "data_interval_end"),
-    *("watermark", "output_dir", "events", "previous"),
+    *("watermark", "output_dir", "events", "previous", "failed"),
 )
 PREVIOUS_RUN = ("id", "started_at", "stats")
+FAILED = ("count", "stages", "url")
 ATTEMPT = ("number", "error")
 RECORD = ("value", "errors", "key")
 _EXTENSIONS = ("csv", "tsv", "json", "jsonl", "parquet", "xlsx")
@@ -118,6 +119,13 @@ class ReferenceChecker:
                 return None if is_known else self.structure.unknown(stage_id)
             case ("run", "previous", *rest):
                 return _member("run.previous", rest, PREVIOUS_RUN)
+            case ("run", "failed", *_) if self.stage and not self.stage.is_within_alert:
+                return (
+                    "run.failed is known only once all other stages have ended.",
+                    "List this one in on_failed_records.",
+                )
+            case ("run", "failed", *rest):
+                return _member("run.failed", rest, FAILED)
             case ("attempt", *rest):
                 return self._attempt(rest)
             case ("run", *rest):

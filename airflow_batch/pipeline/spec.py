@@ -156,7 +156,9 @@ class PipelineSpec(Spec):
     stages: list[StageSpec] = Field(min_length=1)
     """The work. Each stage runs after those that it mentions."""
     result: Any = None
-    """A template: the run's result. Default: the output of the last stage that is in no loop or `on_complete`."""
+    """A template: the run's result. Default: the output of the last stage that no loop and no other key lists."""
+    on_failed_records: list[str] = Field(default_factory=list)
+    """Stages that run once, after all others, if the run has any failed record. They can read `run.failed`."""
     publish: list[Publication] = Field(default_factory=list)
     """The assets to update once the run has succeeded."""
     schedule: str | Every | OnAssets | None = None

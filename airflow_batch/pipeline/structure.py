@@ -63,6 +63,25 @@ class Structure:
             if node.is_loop and len(_owners(node)) > MAX_LOOP_NESTING:
                 raise self.problems.fatal(node.at(), f"Loops are nested more than {MAX_LOOP_NESTING} deep.")
 
+    def adopt_alerts(self, stage_ids: list[str]) -> None:
+        """Has the stages of `on_failed_records` follow all others, and each of them those before it in that list."""
+        alerts: list[StageNode] = []
+        for position, stage_id in enumerate(stage_ids):
+            if (node := self.find(stage_id, at := ("on_failed_records", position))) is None:
+                continue
+            if node.owner or node.is_alert:
+                where = f"the loop {node.owner.id!r}" if node.owner else "this list"
+                message = f"The stage {stage_id!r} already belongs to {where}."
+                self.problems.add(at, message, "A stage can be listed once: copy it under another id.")
+            else:
+                node.is_alert = True
+                alerts.append(node)
+        others = {node.id for node in self.nodes if node.loop is None and not node.is_within_alert}
+        if alerts and not others:
+            raise self.problems.fatal(("on_failed_records",), "All stages are listed here, so no record could fail.")
+        for position, node in enumerate(alerts):
+            node.needs |= others | {earlier.id for earlier in alerts[:position]}
+
     def require(self, stage: StageNode | None, other: StageNode) -> Finding:
         """Orders `other` before `stage` (None: the end of the run), or says why it cannot be and what to do."""
         outwards = stage.outwards() if stage else []
@@ -73,6 +92,8 @@ class Structure:
         if outwards and outwards[-1].loop_unknown:
             return None
         if (loop := other.loop) is None:
+            if stage and other.is_within_alert and not stage.is_within_alert:
+                return f"The stage {other.id!r} runs after all others, as on_failed_records lists it.", ""
             if outwards and not other.loop_unknown:
                 outwards[-1].needs.add(other.id)
             return None

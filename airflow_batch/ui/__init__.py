@@ -1,4 +1,4 @@
-"""The Batch tab of a DAG run: a static page, and the routes that it reads.
+"""The Batch page, and the Batch tabs of a DAG and of a run: three static pages, and the routes that they read.
 
-It knows a run from the work store and Airflow's REST API alone, so it needs no dags folder and runs no user's code.
+They know runs from the work store and Airflow's REST API alone, so they need no dags folder and run no user's code.
 """

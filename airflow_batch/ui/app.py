@@ -1,4 +1,4 @@
-"""The tab as an ASGI app, to be mounted on Airflow's."""
+"""The Batch pages as an ASGI app, to be mounted on Airflow's."""
 
 import logging
 from collections.abc import Callable
@@ -8,6 +8,7 @@ from fastapi import Depends, FastAPI, HTTPException, Request, Response
 from fastapi.responses import FileResponse, JSONResponse
 
 from airflow_batch.errors import BatchError, StoreError
+from airflow_batch.ui.dag_routes import dag_router, pipelines_router
 from airflow_batch.ui.overview import UNREACHABLE
 from airflow_batch.ui.rest import ROOT_APP, Visitor
 from airflow_batch.ui.routes import STATIC, router
@@ -29,12 +30,11 @@ _HEADERS = [
 class Tab:
     """`signed_in` and `reader_of_dag` are FastAPI dependencies that refuse whoever is not."""
 
-    def __init__(self, *, signed_in: Callable[..., Any], reader_of_dag: Callable[..., Visitor]) -> None:
-        async def admit(request: Request, visitor: Annotated[Visitor, Depends(reader_of_dag)]) -> None:
-            request.state.visitor = visitor
-
+    def __init__(self, *, signed_in: Callable[..., Visitor], reader_of_dag: Callable[..., Visitor]) -> None:
         self.app = FastAPI(openapi_url=None, dependencies=[Depends(signed_in)])
-        self.app.include_router(router, dependencies=[Depends(admit)])
+        self.app.include_router(pipelines_router, dependencies=[_admitting(signed_in)])
+        for below_dag in (dag_router, router):
+            self.app.include_router(below_dag, dependencies=[_admitting(reader_of_dag)])
         self.app.add_api_route("/static/{name}", _static_file)
         self.app.add_exception_handler(StoreError, _unreachable)
         self.app.add_exception_handler(BatchError, _unfit)
@@ -47,6 +47,13 @@ class Tab:
 
         scope[ROOT_APP] = scope["app"]  # Our own app is about to take its place.
         await self.app(scope, receive, send_with_headers)
+
+
+def _admitting(check: Callable[..., Visitor]) -> Any:
+    async def admit(request: Request, visitor: Annotated[Visitor, Depends(check)]) -> None:
+        request.state.visitor = visitor
+
+    return Depends(admit)
 
 
 def _static_file(name: str) -> Response:

@@ -37,6 +37,7 @@ def record_preview(record: Record) -> dict[str, Any]:
     members: dict[str, Any] = structs.asdict(record) | {"item": item_text(record.item)}
     members["result"] = None if record.result is UNSET else item_text(record.result)
     members |= members.pop("error") or {}
+    members["way"] = list(map(record_preview, record.way)) or None
     if first := record.first_nested_failure:
         members["first_nested_failure"] = first | {"item": item_text(first["item"])}
     return {name: value for name, value in members.items() if value is not None}

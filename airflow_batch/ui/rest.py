@@ -3,6 +3,8 @@
 The calls stay within this process and carry the visitor's own token, so Airflow's permissions and audit log apply.
 """
 
+import asyncio
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
@@ -14,18 +16,22 @@ import msgspec
 from fastapi import HTTPException, Request
 from msgspec import Struct
 
+from airflow_batch import DAG_TAG
 from airflow_batch.factory.broken import problems_of
 
 ROOT_APP = "airflow_batch.root_app"
 """The key under which a request's scope holds Airflow's own app."""
 START_OPERATORS = ("StartOperator", "PipelineOperator", "InvalidPipelineOperator")
 RESULT_OPERATORS = ("ResultOperator", "PipelineOperator", "InvalidPipelineOperator")
+_PAGE = 100
 
 
 @dataclass(frozen=True)
 class Visitor:
     token: str
-    may_clear: bool
+    may_clear: bool = False
+    readable: Callable[[list[str]], Collection[str]] = lambda dag_ids: ()
+    """On the Batch page: gives those of some DAGs whose records the visitor may read."""
 
 
 class Task(Struct):
@@ -72,10 +78,81 @@ class DagRun(Struct):
         return min(found, key=lambda task: task.state == "removed", default=None)
 
 
-class RunClient:
-    def __init__(self, request: Request, dag_id: str, run_id: str) -> None:
-        self._request, self._dag_id, self._run_id = request, dag_id, run_id
+class Dag(Struct):
+    dag_id: str
+    is_paused: bool = False
+    has_failed: bool = False
+    """Whether its last run has."""
+
+
+class ListedRun(Struct):
+    dag_id: str
+    dag_run_id: str
+    state: str
+    start_date: str | None = None
+    run_after: str | None = None
+
+
+class _Client:
+    def __init__(self, request: Request) -> None:
+        self._request = request
         self.visitor: Visitor = request.state.visitor
+
+    async def _send(self, method: str, path: str, **arguments: Any) -> Any:
+        transport = httpx.ASGITransport(self._request.scope[ROOT_APP], raise_app_exceptions=False)
+        url = f"{self._request.base_url}api/v2/{path}".removesuffix("/")
+        headers = {"Authorization": f"Bearer {self.visitor.token}", "Accept-Encoding": "identity"}
+        async with httpx.AsyncClient(transport=transport, trust_env=False) as client:
+            response = await client.request(method, url, headers=headers, **arguments)
+        if response.is_client_error:
+            raise HTTPException(response.status_code, response.json()["detail"])
+        if not response.is_success:
+            raise HTTPException(502, "Airflow could not answer. The API server's log says why.")
+        return response.json()
+
+
+class ListClient(_Client):
+    """Airflow lists only what the visitor may read."""
+
+    async def batch_dags(self) -> list[Dag]:
+        query = {"tags": DAG_TAG, "order_by": "dag_id"}
+        every, failed = await asyncio.gather(
+            self._all("dags", "dags", query), self._all("dags", "dags", query | {"last_dag_run_state": "failed"})
+        )
+        failed_ids = {dag["dag_id"] for dag in failed}
+        return [Dag(dag["dag_id"], dag["is_paused"], dag["dag_id"] in failed_ids) for dag in every]
+
+    async def active_runs(self) -> list[ListedRun]:
+        """All that are running, and the first of those that are queued, of which a backfill may have thousands."""
+        running, queued = await asyncio.gather(
+            self._all("dags/~/dagRuns", "dag_runs", {"state": "running", "order_by": "id"}),
+            self._send("GET", "dags/~/dagRuns", params={"state": "queued", "order_by": "id", "limit": _PAGE}),
+        )
+        return msgspec.convert([*running, *queued["dag_runs"]], list[ListedRun])
+
+    async def latest_runs(self, dag_id: str) -> list[ListedRun]:
+        path = f"dags/{_segment(dag_id)}/dagRuns"
+        latest, running = await asyncio.gather(
+            self._send("GET", path, params={"order_by": "-id", "limit": _PAGE}),
+            self._all(path, "dag_runs", {"state": "running", "order_by": "id"}),
+        )
+        # To Airflow, the id `~` stands for all DAGs.
+        runs = msgspec.convert([*latest["dag_runs"], *running], list[ListedRun])
+        return [run for run in runs if run.dag_id == dag_id]
+
+    async def _all(self, path: str, member: str, query: dict[str, str]) -> list[dict[str, Any]]:
+        found: list[dict[str, Any]] = []
+        while True:
+            page = await self._send("GET", path, params={**query, "limit": _PAGE, "offset": len(found)})
+            found += page[member]
+            if len(found) >= page["total_entries"] or not page[member]:
+                return found
+
+
+class RunClient(_Client):
+    def __init__(self, request: Request, dag_id: str, run_id: str) -> None:
+        super().__init__(request)
+        self._dag_id, self._run_id = dag_id, run_id
 
     async def read(self) -> DagRun:
         path = f"dagRuns/{_segment(self._run_id)}"
@@ -116,16 +193,7 @@ class RunClient:
         await self._call("POST", "clearTaskInstances", json=body)
 
     async def _call(self, method: str, path: str, **arguments: Any) -> Any:
-        transport = httpx.ASGITransport(self._request.scope[ROOT_APP], raise_app_exceptions=False)
-        url = f"{self._request.base_url}api/v2/dags/{_segment(self._dag_id)}/{path}".removesuffix("/")
-        headers = {"Authorization": f"Bearer {self.visitor.token}", "Accept-Encoding": "identity"}
-        async with httpx.AsyncClient(transport=transport, trust_env=False) as client:
-            response = await client.request(method, url, headers=headers, **arguments)
-        if response.is_client_error:
-            raise HTTPException(response.status_code, response.json()["detail"])
-        if not response.is_success:
-            raise HTTPException(502, "Airflow could not answer for this run. The API server's log says why.")
-        return response.json()
+        return await self._send(method, f"dags/{_segment(self._dag_id)}/{path}", **arguments)
 
 
 def _segment(name: str) -> str:

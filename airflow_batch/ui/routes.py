@@ -11,7 +11,8 @@ from fastapi.responses import FileResponse
 from airflow_batch.engine.error_groups import ANY_WORDS
 from airflow_batch.engine.search.failures import Failures
 from airflow_batch.engine.search.finding import Cursor, Search, records_of
-from airflow_batch.engine.search.records import Selection, StageRecords
+from airflow_batch.engine.search.history import with_sendings
+from airflow_batch.engine.search.records import Record, Selection, StageRecords
 from airflow_batch.engine.state.manifest import StoredRun
 from airflow_batch.engine.state.outcomes import latest_outcome
 from airflow_batch.errors import BatchError, StoreError
@@ -26,7 +27,7 @@ STATIC = Path(__file__).with_name("static")
 router = APIRouter(prefix="/dags/{dag_id}/runs/{run_id}")
 
 
-def _store() -> Store:
+def work_store() -> Store:
     try:
         return open_store()
     except BatchError as error:  # Such as a connection that the API server lacks.
@@ -34,7 +35,7 @@ def _store() -> Store:
 
 
 def _stored_run(dag_id: str, run_id: str) -> StoredRun:
-    if (run := StoredRun.find(_store(), dag_id, run_id)) is None:
+    if (run := StoredRun.find(work_store(), dag_id, run_id)) is None:
         raise HTTPException(404, CLEANED)
     return run
 
@@ -70,7 +71,7 @@ def page() -> Response:
 
 @router.get("/status")
 async def status(client: Client) -> Response:
-    return _json(msgspec.structs.asdict(await _overview(client)) | {"may_clear": client.visitor.may_clear})
+    return json_response(msgspec.structs.asdict(await _overview(client)) | {"may_clear": client.visitor.may_clear})
 
 
 @router.post("/redrive")
@@ -89,33 +90,34 @@ async def redrive(request: Request, client: Client) -> Response:
     if view.redrive.refusal:
         raise HTTPException(409, view.redrive.refusal)
     await client.clear(view.redrive.tasks)
-    return _json({"stages": view.redrive.stages})
+    return json_response({"stages": view.redrive.stages})
 
 
 @router.get("/lookup")
 def lookup(run: Run, text: str, stage: str | None = None) -> Response:
     search = Search(run, text, stage)
-    found = {"by_key": search.by_key(), "by_index": search.by_index()}
-    return _json({name: list(map(record_preview, records)) for name, records in found.items()})
+    found = {"by_key": search.by_key(), "by_index": search.followed(search.by_index())}
+    return json_response({name: _previews(run, records) for name, records in found.items()})
 
 
 @router.get("/search")
 def search(run: Run, text: str, stage: str | None = None, cursor: str | None = None, limit: Limit = 10) -> Response:
-    step = Search(run, text, stage).by_text(Cursor.parse(cursor) if cursor else None, limit)
-    records, after = list(map(record_preview, step.records)), step.cursor and str(step.cursor)
-    return _json({"records": records, "cursor": after, "searched": step.searched, "total": step.total})
+    search = Search(run, text, stage)
+    step = search.by_text(Cursor.parse(cursor) if cursor else None, limit)
+    records, after = _previews(run, search.followed(step.records)), step.cursor and str(step.cursor)
+    return json_response({"records": records, "cursor": after, "searched": step.searched, "total": step.total})
 
 
 @router.get("/stages/{stage_id}/records")
-def records_page(records: Records, outcome: Selection, offset: Offset = 0, limit: Limit = 10) -> Response:
+def records_page(run: Run, records: Records, outcome: Selection, offset: Offset = 0, limit: Limit = 10) -> Response:
     total, page = records.page(outcome, offset, limit)
-    return _json({"total": total, "offset": offset, "records": list(map(record_preview, page))})
+    return json_response({"total": total, "offset": offset, "records": _previews(run, page)})
 
 
 @router.get("/stages/{stage_id}/failures")
 def failures_page(records: Records, failures: FailedRecords, offset: Offset = 0, limit: Limit = 10) -> Response:
     page = [record_preview(records.failed(failure)) for failure in failures.page(offset, limit)]
-    return _json({"total": len(failures), "offset": offset, "records": page})
+    return json_response({"total": len(failures), "offset": offset, "records": page})
 
 
 @router.get("/stages/{stage_id}/failures.{format}")
@@ -127,7 +129,7 @@ def failures_file(
 
 @router.get("/stages/{stage_id}/output")
 def output_preview(run: Run, stage_id: str) -> Response:
-    return _json(preview_of(_output(run, run.stage_folder(stage_id))))
+    return json_response(preview_of(_output(run, run.stage_folder(stage_id))))
 
 
 @router.get("/stages/{stage_id}/output.{format}")
@@ -137,7 +139,7 @@ def output_file(run: Run, dag_id: str, stage_id: str, format: Format) -> Respons
 
 @router.get("/result")
 def result_preview(run: Run) -> Response:
-    return _json(preview_of(_output(run, run.result_folder)))
+    return json_response(preview_of(_output(run, run.result_folder)))
 
 
 @router.get("/result.{format}")
@@ -147,7 +149,11 @@ def result_file(run: Run, dag_id: str, format: Format) -> Response:
 
 async def _overview(client: RunClient) -> Overview:
     dag_run = await client.read()
-    return not_a_batch(dag_run) or await run_in_threadpool(lambda: overview(_store(), dag_run))
+    return not_a_batch(dag_run) or await run_in_threadpool(lambda: overview(work_store(), dag_run))
+
+
+def _previews(run: StoredRun, records: list[Record]) -> list[dict[str, Any]]:
+    return list(map(record_preview, with_sendings(run, records)))
 
 
 def _output(run: StoredRun, folder: str) -> Any:
@@ -157,5 +163,5 @@ def _output(run: StoredRun, folder: str) -> Any:
     return outcome.member("output", run.store)
 
 
-def _json(value: Any) -> Response:
+def json_response(value: Any) -> Response:
     return Response(msgspec.json.encode(value), media_type="application/json")

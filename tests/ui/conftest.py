@@ -34,13 +34,17 @@ class StandIn:
         self.folder, self.state, self.tasks, self.cleared, self.may_clear = folder, "success", {}, [], True
         self.dag, self.conf, self.errors = {"is_paused": False}, {}, {}
         root = self.app = FastAPI()
+        self.dag_runs, self.paused, self.hidden = [], set(), set()
+        """The runs that Airflow lists, the latest first, and the DAGs that are paused or not the visitor's to read."""
+        root.get("/api/v2/dags")(self._dags)
+        root.get("/api/v2/dags/{dag_id}/dagRuns")(self._dag_runs)
         root.get("/api/v2/dags/{dag_id}")(lambda: self.dag)
         root.get("/api/v2/dags/{dag_id}/details")(lambda: self.dag)
         root.get("/api/v2/dags/{dag_id}/dagRuns/{run_id}/taskInstances/{task_id}/xcomEntries/error")(self._error)
         root.get("/api/v2/dags/{dag_id}/dagRuns/{run_id}")(self._dag_run)
         root.get("/api/v2/dags/{dag_id}/dagRuns/{run_id}/taskInstances")(self._task_instances)
         root.post("/api/v2/dags/{dag_id}/clearTaskInstances")(self._clear)
-        root.mount("/batch", Tab(signed_in=lambda: None, reader_of_dag=lambda: Visitor("token", self.may_clear)))
+        root.mount("/batch", Tab(signed_in=self._visitor, reader_of_dag=self._visitor))
         self.http = TestClient(root, base_url=f"http://127.0.0.1/batch/dags/test/runs/{RUN_ID}/")
 
     def run(self, stages, input=None, files=None, workers=1, schema=None, run_id=None, **keys):
@@ -80,6 +84,22 @@ class StandIn:
 
     def redrive(self):
         return self.http.post("redrive", json={})
+
+    def lists(self, run_id, state="success", dag_id="test", **more):
+        self.dag_runs.insert(0, {"dag_id": dag_id, "dag_run_id": run_id, "state": state, **more})
+
+    def _visitor(self):
+        return Visitor("token", self.may_clear, lambda dag_ids: set(dag_ids) - self.hidden)
+
+    def _dags(self, offset: int, last_dag_run_state: str | None = None):
+        last = {run["dag_id"]: run["state"] for run in reversed(self.dag_runs)}
+        names = sorted(name for name in last if last_dag_run_state in (None, last[name]))
+        dags = [{"dag_id": name, "is_paused": name in self.paused} for name in names]
+        return {"dags": dags[offset : offset + 3], "total_entries": len(dags)}
+
+    def _dag_runs(self, dag_id: str, offset: int = 0, state: str | None = None):
+        runs = [run for run in self.dag_runs if dag_id in ("~", run["dag_id"]) and state in (None, run["state"])]
+        return {"dag_runs": runs[offset:], "total_entries": len(runs)}
 
     def _dag_run(self, run_id: str):
         if run_id != RUN_ID:

@@ -1,5 +1,6 @@
 """Runs that show what recovery, memory and loads add to the tab, for the tests of its routes and of its page."""
 
+import json
 import sqlite3
 import threading
 from contextlib import closing, contextmanager
@@ -7,7 +8,9 @@ from itertools import count
 
 from airflow_batch.engine.calls.rates import RateLease
 from airflow_batch.store import key_part, open_store
-from tests.support.running import loop, python, stage
+from tests.support.running import loop, python, stage, transform
+
+HTML = "<img src=x>"
 
 
 def send(item):
@@ -22,6 +25,53 @@ def second_snapshot(tab):
     items = [{"id": f"K{n}"} for n in range(5)]
     tab.run(stages, {"items": items}, run_id="yesterday")
     tab.run(stages, {"items": [*items[:3], {"id": "K3", "bad": True}, {"id": "K9"}]})
+
+
+def two_loops(tab):
+    """In one task, orders are read and priced. One of them then fails in a second loop, which has no key."""
+    orders = "".join(json.dumps({"id": f"SO-{n}", "qty": 2 - n, "bad": n == 2}) + "\n" for n in range(4))
+    prices = [
+        transform("small", "@", when="record.value.qty < 1"),
+        transform("large", "@", when="record.value.qty > 0"),
+    ]
+    stages = [
+        stage("orders", "read_file", {"path": "orders.jsonl"}),
+        *loop(*prices, id="price", items="{{stages.orders.output}}", key="id"),
+        *loop(python("send", send), id="ship", items="{{stages.price.output}}", max_failed_records=-1),
+    ]
+    tab.run(stages, files={"orders.jsonl": orders}, tasks="one")
+
+
+def many_pipelines(tab):
+    """One is well, one has a failed record, one has failed before its start, and one has no run in the store."""
+    for day in range(3):
+        watermark = {"initial": "", "next": f"{HTML} {day}"}
+        tab.run(
+            loop(transform("same", "@")),
+            {"items": [*range(day + 2)]},
+            run_id=f"d{day}",
+            name="healthy",
+            watermark=watermark,
+        )
+        tab.lists(f"d{day}", dag_id="healthy")
+    second_snapshot(tab)
+    tab.lists("test")
+    tab.lists("x", "failed", "broken")
+    tab.lists("x", "success", "idle")
+
+
+@contextmanager
+def hanging_call(tab):
+    has_begun, is_over = threading.Event(), threading.Event()
+    stages = loop(python("call", lambda n: has_begun.set() or is_over.wait()))
+    (thread := threading.Thread(target=tab.run, args=(stages, {"items": [1]}))).start()
+    try:
+        assert has_begun.wait(60)
+        tab.set("running", {"each": None, "result": None})
+        yield
+    finally:
+        is_over.set()
+        thread.join()
 
 
 def nested_failures(tab):

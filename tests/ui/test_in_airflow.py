@@ -1,5 +1,6 @@
 """The tab in Chromium, in a running Airflow that has a login, per-DAG permissions, a URL prefix and a store on S3."""
 
+import json
 import re
 from pathlib import Path
 from urllib.parse import quote
@@ -9,6 +10,10 @@ import httpx
 import pytest
 from playwright.sync_api import expect
 
+from airflow_batch.engine.recovery.retention import remove
+from airflow_batch.engine.state.manifest import StoredRun
+from airflow_batch.store import open_store
+from airflow_batch.ui.dag_routes import dag_router
 from airflow_batch.ui.routes import router
 from dev.local_airflow import DagRun
 from tests.support.airflow import TestAirflow
@@ -18,7 +23,7 @@ from tests.ui.conftest import PATIENCE
 
 pytestmark = pytest.mark.slow
 
-ROUTES = [(method, route.path) for route in router.routes for method in route.methods]
+ROUTES = [(method, route.path) for route in [*router.routes, *dag_router.routes] for method in route.methods]
 HTML = "<img src=x onerror=document.title='run'><b>bold</b>"
 BIG = 2**64 + 1
 SHIP = stage("ship", "python", {"callable": "shop:ship"})
@@ -65,6 +70,22 @@ SMALL = {
     "input": {"properties": {"items": {"type": "array", "minItems": 1, "default": [1, 0, 777]}}},
     "stages": loop(INVERT, max_failed_records=-1),
 }
+ALERT = stage("alert", "write_file", {"data": "{{run.failed}}", "path": "alert.json"})
+ALERTING = {
+    "input": SMALL["input"],
+    "stages": [*loop(INVERT, key="@", max_failed_records=1), ALERT],
+    "on_failed_records": ["alert"],
+}
+BY_HAND = """
+from airflow.sdk import DAG
+from airflow_batch import ForEachOperator
+
+def invert(item):
+    return 1 / item["n"]
+
+with DAG("by-hand"):
+    ForEachOperator.over("each", items=[{"n": 1}, {"n": 0}], handler=invert, key="n", max_failed_records=1)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -82,6 +103,8 @@ def airflow(tmp_path_factory, s3_endpoint):
     airflow.write("shop", PIPELINE, {"shop.py": SHOP})
     airflow.write("refunds", SMALL)
     airflow.write("salaries", SMALL)
+    airflow.write("alerting", ALERTING)
+    (airflow.dags / "by_hand.py").write_text(BY_HAND)
     with airflow:
         airflow.unpause("shop")
         yield airflow
@@ -113,7 +136,7 @@ def test_watch_a_run_and_redrive_it(airflow, sign_in):
     form = page.get_by_role("dialog")
     form.get_by_role("spinbutton").fill("40")
     form.get_by_role("button", name="Trigger", exact=True).click()
-    page.get_by_role("link", name="Batch", exact=True).click()
+    page.locator("a[href$='/plugin/batch']").click()
     run = DagRun(airflow, "shop", airflow.request("GET", "/dags/shop/dagRuns")["dag_runs"][0]["dag_run_id"])
 
     tab = page.frame_locator("iframe[title=Batch]")
@@ -155,6 +178,8 @@ def test_watch_a_run_and_redrive_it(airflow, sign_in):
     expect(page).to_have_url(re.compile(r"/team/airflow/dags/shop/runs/[^/]+/tasks/each.ranges/mapped/0$"))
     expect(page.get_by_text("failed in 'ship'").first).to_be_visible()
     page.go_back()
+    expect(tab.get_by_role("searchbox")).to_have_value('"n":39')
+    assert run.get()["note"] == "12 failed records. The Batch tab has the details."
 
     (folder / "mended").touch()
     airflow.request("PATCH", "/dags/shop", json={"is_paused": True})
@@ -170,7 +195,7 @@ def test_watch_a_run_and_redrive_it(airflow, sign_in):
     assert sorted(map(int, (folder / "shipped").read_text().split())) == list(range(40))
     assert [task["try_number"] for task in run.tasks() if task["task_id"] in ("start", "orders")] == [1, 1]
     (logged,) = airflow.request("GET", "/eventLogs", params={"event": "post_clear_task_instances"})["event_logs"]
-    assert logged["owner"] == "admin"
+    assert (logged["owner"], run.get()["note"]) == ("admin", None)
     assert not faults
     assert all(url.startswith(f"{airflow.url}/batch/") for url in requested)
 
@@ -183,7 +208,7 @@ def test_a_user_sees_and_retries_only_the_dags_that_are_theirs(airflow):
     def ask(user, name, method, path, dag_id=None):
         names = {"dag_id": dag_id or name, "run_id": quote(runs[name].run_id), "stage_id": "each", "format": "csv"}
         # A query that names the clerk's own DAG must not stand in for the one in the path.
-        query = {"text": "777", "outcome": "failed", "dag_id": "refunds"}
+        query = {"text": "777", "key": "777", "outcome": "failed", "dag_id": "refunds"}
         url, headers = f"{airflow.url}/batch{path.format(**names)}", {"Authorization": f"Bearer {tokens[user]}"}
         return httpx.request(method, url, params=query, headers=headers, json={}, trust_env=False, timeout=60)
 
@@ -192,10 +217,46 @@ def test_a_user_sees_and_retries_only_the_dags_that_are_theirs(airflow):
         assert ask("auditor", "refunds", method, path).status_code == 403, path
         assert "777" not in ask("clerk", "salaries", method, path, dag_id="~").text, path
         assert ask("clerk", "refunds", method, path).status_code == 200, path
+    listed = {user: ask(user, "refunds", "GET", "/pipelines").json()["pipelines"] for user in tokens}
+    assert ([each["dag_id"] for each in listed["clerk"]], listed["auditor"]) == (["refunds"], [])
     assert runs["refunds"].wait() == "success"
     assert [run.tasks()[0]["try_number"] for run in runs.values()] == [2, 1]
     (found,) = ask("clerk", "refunds", "GET", f"{router.prefix}/search").json()["records"]
     assert (found["index"], found["outcome"]) == (2, "succeeded")
+
+
+def test_from_the_batch_page_to_a_record(airflow, sign_in, s3_endpoint, use_store, monkeypatch):
+    by_hand, alerting = airflow.trigger("by-hand"), airflow.trigger("alerting", {"items": [0, 5, "x"]})
+    airflow.request("PATCH", f"{by_hand.path}?update_mask=note", json={"note": "Mine"})
+    assert (by_hand.wait(), alerting.wait()) == ("success", "failed")
+    assert (by_hand.get()["note"], alerting.get()["note"]) == (
+        "Mine",
+        "2 failed records. The Batch tab has the details.",
+    )
+    alert = json.loads((airflow.dags / "alerting" / "alert.json").read_text())
+    page = sign_in("admin")
+    tab = page.frame_locator("iframe[title=Batch]")
+    page.goto(alert.pop("url"))
+    expect(tab.get_by_role("heading", level=1)).to_have_text("Failed in each, with 2 failed records")
+    assert alert == {"count": 2, "stages": {"each": 2}}
+
+    page.locator("a[href$='/plugin/batch-pipelines']").click()
+    expect(tab.get_by_role("row").nth(1)).to_contain_text("alerting")
+    expect(tab.get_by_role("row").filter(has_text="by-hand")).to_contain_text("Failed records")
+    tab.get_by_role("link", name="by-hand", exact=True).click()
+    tab.get_by_role("searchbox", name="The history of a key").fill("0")
+    page.keyboard.press("Enter")
+    expect(page).to_have_url(re.compile(r"/team/airflow/dags/by-hand/plugin/batch-runs#key=0$"))
+    page.reload()
+    tab.get_by_role("region", name="History").get_by_role("link").click()
+    expect(tab.get_by_role("region", name="Records found")).to_contain_text("ZeroDivisionError")
+
+    for name, value in s3_environment(s3_endpoint, "store").items():
+        monkeypatch.setenv(name, value)
+    use_store("s3://tab/work", "store")
+    remove(StoredRun.find(open_store(), "by-hand", by_hand.run_id))
+    page.go_back()
+    expect(tab.get_by_text("No run of this DAG has records in the work store.")).to_be_visible()
 
 
 def test_a_wrong_input_is_explained(airflow):
@@ -207,6 +268,6 @@ def test_a_wrong_input_is_explained(airflow):
 
 
 def test_without_a_login_every_route_refuses(airflow):
-    for method, path in [*ROUTES, ("GET", "/static/main.js")]:
+    for method, path in [*ROUTES, ("GET", "/"), ("GET", "/pipelines"), ("GET", "/static/main.js")]:
         url = f"{airflow.url}/batch{re.sub('{.*?}', 'csv', path)}"
         assert httpx.request(method, url, json={}, trust_env=False).status_code == 401, url

@@ -1,9 +1,11 @@
 """The page in Chromium, in both themes and at a phone's width, over the stand-in for Airflow."""
 
+import re
+
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.running import loop, stage
+from tests.support.running import loop, python, stage
 from tests.ui import scenes
 from tests.ui.conftest import PATIENCE
 
@@ -148,14 +150,104 @@ def test_a_key_and_what_a_loop_remembers(tab, screen):
     scenes.second_snapshot(tab)
     page = screen.open()
     found = screen.find("K1")
-    expect(found).to_contain_text("skipped, as an earlier run has done it")
+    expect(found).to_contain_text("skipped, last sent")
+    expect(found.get_by_title("yesterday")).to_have_attribute("href", "/dags/test/runs/yesterday/plugin/batch")
     expect(found).to_contain_text("1 record found by key.")
     found.get_by_role("button", name="Search the text too").click()
     expect(found).to_contain_text("1 record found among 6.")
     page.get_by_role("button", name="3 skipped").click()
     expect(page.get_by_role("region", name="Skipped records of each").get_by_role("row")).to_have_count(4)
-    page.get_by_role("button", name="1 of them is a removal").click()
+    page.get_by_role("button", name="1 changed").click()
+    expect(page.get_by_role("region", name="Changed records of each")).to_contain_text("failed in send (changed)")
+    page.get_by_role("button", name="1 added").click()
+    expect(page.get_by_role("region", name="Added records of each")).to_contain_text("sent-K9")
+    page.get_by_role("button", name="1 removed").click()
     expect(page.get_by_role("region", name="Removed records of each")).to_contain_text("removal succeeded")
+    screen.check()
+
+
+def test_a_search_shows_a_way_follows_the_run_and_is_in_the_address(tab, screen):
+    scenes.two_loops(tab)
+    page = screen.open()
+    found = screen.find("SO-2")
+    way = found.get_by_role("list", name="Its way through the run").get_by_role("listitem")
+    expect(way).to_contain_text(["read", "succeeded after small", "failed in send"])
+    page.get_by_role("button", name="1 failed").click()
+    failed = page.get_by_role("region", name="Failed records of ship")
+    expect(failed.get_by_role("link", name="Log of record 2")).to_have_attribute(
+        "href", "/dags/test/runs/test/tasks/result"
+    )
+    screen.check()
+
+    page.reload()
+    expect(failed).to_be_visible()
+    expect(page.get_by_role("searchbox")).to_have_value("SO-2")
+    expect(screen.find('"qty": 0').get_by_role("row")).to_have_count(2)
+    expect(found).to_contain_text("1 record found among")
+    page.go_back()
+    expect(found).to_contain_text("1 record found by key.")
+    page.go_back()
+    expect(failed).to_have_count(0)
+    expect(page.get_by_role("searchbox")).to_have_value("SO-2")
+
+    python("send", lambda order: "sent")
+    tab.run_again()
+    page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
+    expect(way.last).to_contain_text("succeeded after send")
+
+
+@pytest.mark.parametrize("screen", [("light", 1100)], indirect=True)
+def test_a_call_that_hangs_says_for_how_long(tab, screen):
+    with scenes.hanging_call(tab):
+        expect(screen.open().get_by_role("list", name="Running ranges")).to_contain_text(
+            re.compile(r"in call for \d+ s")
+        )
+        screen.check()
+
+
+def test_the_batch_page_leads_to_what_needs_attention(tab, screen):
+    scenes.many_pipelines(tab)
+    page = screen.page
+    page.goto(screen.url.partition("dags/")[0])
+    expect(page.get_by_role("heading", level=1)).to_have_text("2 of 4 pipelines need attention")
+    rows = page.get_by_role("row")
+    expect(rows).to_contain_text(["Pipeline", "broken", "test", "healthy", "idle"])
+    expect(rows.nth(2)).to_contain_text("postcode is missing")
+    expect(rows.nth(2).get_by_role("link").first).to_have_attribute("href", "/dags/test/plugin/batch-runs")
+    expect(rows.nth(3)).to_contain_text(scenes.HTML)
+    screen.check()
+    page.keyboard.press("Tab")
+    page.keyboard.type("HEAL")
+    page.reload()
+    expect(rows).to_have_count(2)
+    page.keyboard.press("Tab")
+    page.keyboard.press("Tab")
+    page.keyboard.press("Tab")
+    expect(page.get_by_role("link", name="healthy", exact=True)).to_be_focused()
+
+
+def test_the_tab_of_a_dag_lists_runs_and_tells_a_keys_history(tab, screen):
+    scenes.second_snapshot(tab)
+    for run_id in ("cleaned", "yesterday", "test"):
+        tab.lists(run_id, start_date="2020-01-01T00:00:00Z")
+    page = screen.page
+    page.goto(screen.url.partition("runs/")[0])
+    runs = page.get_by_role("region", name="Runs").get_by_role("row")
+    expect(runs).to_contain_text(["Run", "1 added, 1 changed, 1 removed, 3 skipped", "5 added", "none stored"])
+    expect(page.get_by_role("group", name="Records of each run over time").get_by_role("link")).to_have_count(2)
+    page.get_by_role("button", name="Only failures").press("Enter")
+    expect(runs).to_have_count(2)
+
+    events = screen.find("K4").get_by_role("row")
+    expect(events).to_contain_text(["Run", "removal succeeded", "succeeded after send (added)"])
+    expect(page.get_by_role("status")).to_contain_text("Removed by each")
+    screen.check()
+    expect(screen.find("K1").get_by_role("row")).to_have_count(2)
+    page.get_by_role("button", name="With the runs that skipped it").click()
+    expect(events).to_contain_text(["Run", "skipped", "succeeded"])
+    page.reload()
+    expect(events).to_have_count(3)
+    expect(screen.find(HTML)).to_contain_text("No stored run has run that key.")
     screen.check()
 
 

@@ -327,4 +327,9 @@ def test_the_plugin_adds_nothing_to_a_task(tmp_path):
         "print(*sorted(set(sys.modules) - before))"
     )
     done = subprocess.run([sys.executable, "-c", script], env={"AIRFLOW_HOME": str(tmp_path)}, capture_output=True)
-    assert set(done.stdout.decode().splitlines()[-1].split()) <= {"airflow_batch", "airflow_batch.plugin"}
+    for_the_note = {"airflow_batch.notes", "airflow.listeners", "airflow._shared.listeners"}
+    assert set(done.stdout.decode().splitlines()[-1].split()) <= {
+        "airflow_batch",
+        "airflow_batch.plugin",
+        *for_the_note,
+    }

@@ -21,6 +21,10 @@ log = logging.getLogger(__name__)
 
 FAILURES_IN_A_ROW = 3
 """So many records must fail, with no answer between, before the service counts as down."""
+_MAY_HAVE_ARRIVED = (
+    "The request may have arrived, so it was not sent again. With an Idempotency-Key header or a `retry`, the loop "
+    "would pause until the service is back."
+)
 
 
 class RecordAbandoned(BaseException):
@@ -153,6 +157,8 @@ class CircuitBreaker:
                 self._probe_interval = min(2 * self._probe_interval, self._policy.limits.longest_probe_seconds)
                 self._next_probe = time.monotonic() + self._probe_interval
             if not self._may_repeat(error):
+                if self._stage.spec.component.replace("-", "_") == "http_request":
+                    error.add_note(_MAY_HAVE_ARRIVED)
                 return False
             waiter.error, waiter.is_cleared = error, False
             if waiter not in self._waiters:

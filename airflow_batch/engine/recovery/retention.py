@@ -28,6 +28,7 @@ def old_runs(store: Store, age: float, pipeline: str | None = None, *, unfinishe
 
 def remove(run: StoredRun) -> None:
     release(run)
+    run.note_change()
     # The manifest goes first, so that a run which is half removed cannot be redriven into repeating its effects.
     run.store.delete(f"{run.home}/pin.json")
     run.store.delete(run.home)

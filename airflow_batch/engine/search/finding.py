@@ -15,6 +15,7 @@ from airflow_batch.engine.search.lines import Needle
 from airflow_batch.engine.search.loops import LoopRecords
 from airflow_batch.engine.search.ranged import RangedRecords
 from airflow_batch.engine.search.records import CallRecords, Record, StageRecords
+from airflow_batch.engine.search.ways import Ways, joined
 from airflow_batch.engine.state.manifest import StoredRun
 from airflow_batch.engine.state.outcomes import Attempt
 from airflow_batch.engine.state.plans import LoopPlan, latest_plan
@@ -50,15 +51,23 @@ class Step(Struct):
 
 class Search:
     def __init__(self, run: StoredRun, text: str, stage_id: str | None = None) -> None:
-        if not 0 < len(text) <= LONGEST_TEXT:
-            raise LimitError(f"The text to find must have 1 to {LONGEST_TEXT:,} characters, and has {len(text):,}.")
-        self._text, self._step_seconds = text.encode(errors="replace").decode(), run.store.limits.search_step_seconds
-        found = (records_of(run, each) for each in ([stage_id] if stage_id else stage_ids(run)))
+        self._text, self._step_seconds = checked_text(text), run.store.limits.search_step_seconds
+        every = list(filter(None, (records_of(run, each) for each in stage_ids(run))))
+        self._ways, self._is_of_one_stage = Ways(every), bool(stage_id)
+        found = (records for records in every if not stage_id or records.stage_id == stage_id)
         # What a loop did with a record says more than that a reader has read it, so loops come first.
-        self._stages = sorted(filter(None, found), key=lambda records: not isinstance(records, LoopRecords))
+        self._stages = sorted(found, key=lambda records: not isinstance(records, LoopRecords))
+
+    def followed(self, records: list[Record], *, keeps_lead: bool = False) -> list[Record]:
+        """What `by_index` or `by_text` has found, with each record once, and with its way through the run."""
+        return self._ways.followed(records, keeps_lead=keeps_lead or self._is_of_one_stage)
 
     def by_key(self) -> list[Record]:
-        return [record for records in self._stages for record in records.at(records.indices_of_key(self._text))]
+        """These have been followed. The loops that have the same key have the same record, whatever lies between."""
+        found = [record for records in self._stages for record in records.at(records.indices_of_key(self._text))]
+        if len({record.of for record in found}) == len(found) > 1:
+            return [joined(self._ways.way(found))]
+        return self.followed(found)
 
     def by_index(self) -> list[Record]:
         """The text may have commas between thousands, as indices are shown."""
@@ -91,6 +100,12 @@ class Search:
             if (now >= deadline or len(found) == limit) and index + 1 < records.total:
                 return found, index + 1
         return found, None
+
+
+def checked_text(text: str) -> str:
+    if not 0 < len(text) <= LONGEST_TEXT:
+        raise LimitError(f"The text to find must have 1 to {LONGEST_TEXT:,} characters, and has {len(text):,}.")
+    return text.encode(errors="replace").decode()
 
 
 def records_of(run: StoredRun, stage_id: str) -> StageRecords | None:

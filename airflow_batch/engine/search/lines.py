@@ -8,6 +8,8 @@ from airflow_batch.lists.stored import StoredList
 from airflow_batch.values import decode, decode_lines, encode, encode_lines
 
 _NEVER_ESCAPED = re.compile(r"[\w .@-]*", re.ASCII)
+_STRING_OR_SPACE = re.compile(r'("(?:[^"\\]|\\.)*"?)|\s+')
+_SPACED_COLON = re.compile(r'"\s*:\s*')
 
 
 class Needle:
@@ -17,6 +19,9 @@ class Needle:
         self._text = text.casefold()
         escaped = encode(self._text)[1:-1]
         self._forms = {escaped} if "\n" in text else {escaped, self._text.encode()}
+        if _SPACED_COLON.search(text):  # JSON is stored without spaces. The text may begin within a field's name.
+            compact = (_STRING_OR_SPACE.sub(r"\1", self._text), _SPACED_COLON.sub('":', self._text))
+            self._forms |= {each.encode() for each in compact if "\n" not in each}
         self._is_plain = bool(_NEVER_ESCAPED.fullmatch(text))
 
     def lines_in(self, lines: bytes) -> list[int]:

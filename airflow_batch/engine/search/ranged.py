@@ -2,17 +2,30 @@
 
 import heapq
 from bisect import bisect_right
-from collections.abc import Iterator
-from itertools import chain, groupby, islice, takewhile
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from itertools import accumulate, chain, groupby, islice, takewhile
 from typing import Any
+
+from msgspec import UNSET
 
 from airflow_batch.engine.search.failures import Failure, FailureFile
 from airflow_batch.engine.search.lines import Needle, pieces_from
-from airflow_batch.engine.search.records import Probe, Record, RecordOutcome, Selection, StageRecords, failures_with
+from airflow_batch.engine.search.records import (
+    MOST_COMPARED,
+    Probe,
+    Record,
+    RecordOutcome,
+    Selection,
+    StageRecords,
+    failures_with,
+)
 from airflow_batch.engine.search.spans import CommittedSpan, Span, spans_of
 from airflow_batch.engine.state.commits import StageCommits
 from airflow_batch.engine.state.manifest import StoredRun
 from airflow_batch.engine.state.plans import Plan
+from airflow_batch.lists.stored import StoredList
+from airflow_batch.settings import MB
 from airflow_batch.stats import CACHED, FAILED, FILTERED, IN_OUTPUT, PARTIAL, SKIPPED, SUCCEEDED, UNPROCESSED, Counts
 
 _MARKS: dict[RecordOutcome, bytes] = {
@@ -23,6 +36,7 @@ _MARKS: dict[RecordOutcome, bytes] = {
     "unprocessed": bytes([UNPROCESSED]),
 }
 _OUTCOMES = {mark: outcome for outcome, marks in _MARKS.items() for mark in marks}
+_MOST_COMPARED_BYTES = 64 * MB
 
 
 class RangedRecords(StageRecords):
@@ -30,6 +44,9 @@ class RangedRecords(StageRecords):
         self.stage_id, self._commits = stage_id, StageCommits.read(run.store, plan)
         self._spans = spans_of(self._commits, 0 if run.outcome(stage_id) else run.manifest.generation)
         self.total = self._spans[-1].stop if self._spans else 0
+        self.output_count = sum(span.counts.succeeded for span in self._spans)
+        if self.output_count < len(self._commits.output):  # The results of skipped records are among them.
+            self.output_count = self._output_starts[-1]
 
     @property
     def counts(self) -> Counts:
@@ -45,7 +62,7 @@ class RangedRecords(StageRecords):
         return record
 
     def page(self, selection: Selection, start: int, size: int) -> tuple[int, list[Record]]:
-        if selection in ("failed", "removed"):
+        if selection == "failed" or selection not in _MARKS:
             return super().page(selection, start, size)
         total, indices = 0, list[int]()
         for span in self._spans:
@@ -67,6 +84,29 @@ class RangedRecords(StageRecords):
                 hits = heapq.merge(own, nested, _results_with(needle, span, max(start, span.start)))
                 yield from ((index, True) for index in hits if index >= start)
             yield span.stop - 1, False
+
+    def output_of(self, record: Record) -> Any:
+        return record.item if record.outcome == "succeeded" else UNSET
+
+    def position_in_output(self, index: int) -> int:
+        span = self._spans[number := self._span_number(index)]
+        return self._output_starts[number] + sum(span.marks.count(mark, 0, index - span.start) for mark in IN_OUTPUT)
+
+    def index_of_output(self, position: int) -> int:
+        number = min(bisect_right(self._output_starts, position), len(self._spans)) - 1
+        return next(islice(self._spans[number].indices(IN_OUTPUT), position - self._output_starts[number], None), -1)
+
+    def comparable(self, *, of_output: bool) -> Iterable[tuple[int, Any]]:
+        return if_short(self._commits.output) if of_output else ()
+
+    @cached_property
+    def _output_starts(self) -> list[int]:
+        """The position in the output at which each span begins, and then the output's length."""
+        counts = (
+            sum(map(span.marks.count, IN_OUTPUT)) if span.counts.skipped else span.counts.succeeded
+            for span in self._spans
+        )
+        return list(accumulate(counts, initial=0))
 
     def _span_number(self, index: int) -> int:
         return bisect_right(self._spans, index, key=lambda span: span.start) - 1
@@ -93,6 +133,10 @@ class RangedRecords(StageRecords):
     def _complete(self, record: Record, span: Span) -> None:
         """Adds what follows from the record's place and outcome."""
         record.range_number = span.range_number
+
+
+def if_short(values: StoredList) -> Iterable[tuple[int, Any]]:
+    return () if len(values) > MOST_COMPARED or values.size > _MOST_COMPARED_BYTES else enumerate(values)
 
 
 def _failures_of(span: CommittedSpan, records: dict[int, Record], *, nested: bool) -> Iterator[Failure]:

@@ -1,12 +1,13 @@
 """A record with what became of it, and the interface through which any stage's records are read."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any, Literal
 
-from msgspec import UNSET, Struct
+from msgspec import UNSET, Struct, field
 
+from airflow_batch.engine.search.changes import Change
 from airflow_batch.engine.search.failures import Failure, FailureFile, Failures
 from airflow_batch.engine.search.lines import Needle
 from airflow_batch.engine.state.manifest import StoredRun
@@ -14,10 +15,22 @@ from airflow_batch.engine.state.outcomes import Outcome
 from airflow_batch.values import blocks_of, encode_lines
 
 RecordOutcome = Literal["succeeded", "failed", "filtered", "skipped", "unprocessed"]
-Selection = Literal[RecordOutcome, "removed"]
-"""A removal is a record that has vanished from a loop's items. It runs too, and has an outcome like any other."""
+Selection = Literal[RecordOutcome, Change]
+"""A record that a remembering loop runs has a change as well as an outcome. So has one that has vanished."""
+MOST_COMPARED = 200_000
+"""A record is followed into a list of another length or order only if neither list has more items than this."""
 Probe = tuple[int, bool]
 """An index up to which a search has looked, and whether that very record holds the text."""
+
+
+class Sending(Struct):
+    """The run in which a key last succeeded."""
+
+    at: str
+    """When that run started."""
+    run_id: str | None
+    """None if it has been cleaned."""
+    is_removal: bool = False
 
 
 class Record(Struct, omit_defaults=True):
@@ -28,6 +41,11 @@ class Record(Struct, omit_defaults=True):
     item: Any
     stage: str | None = None
     """The stage that decided its outcome, if that is known."""
+    ran: list[str] | None = None
+    """Of a success: the loop's stages that have run for it, if that is known."""
+    change: Change | None = None
+    last_sent: Sending | None = None
+    """Of a skipped record."""
     result: Any = UNSET
     error: dict[str, Any] | None = None
     """Its entry in `failures`, less what is above. One that is about to run again still has its last error."""
@@ -38,6 +56,8 @@ class Record(Struct, omit_defaults=True):
     is_edited: bool = False
     """Its row has been edited since it succeeded. `item` is what it ran with."""
     range_number: int | None = None
+    way: list["Record"] = field(default_factory=list)
+    """The same record in each stage that it has passed through, if it has been followed and there are several."""
 
     def add_failure(self, failure: Failure) -> None:
         self.item, self.stage = failure["item"], failure["stage"]
@@ -47,6 +67,9 @@ class Record(Struct, omit_defaults=True):
 class StageRecords(ABC):
     stage_id: str
     total: int
+    item_count: int | None = None
+    """The length of the list that it was given. A reader was given none, and a load does not keep its own."""
+    output_count = 0
 
     @abstractmethod
     def failure_files(self, *, nested: bool = False) -> list[FailureFile]:
@@ -62,6 +85,20 @@ class StageRecords(ABC):
 
     def indices_of_key(self, text: str) -> list[int]:
         return []
+
+    def output_of(self, record: Record) -> Any:
+        """What a record has added to the stage's output, or else UNSET."""
+        return record.result
+
+    def position_in_output(self, index: int) -> int:
+        return index
+
+    def index_of_output(self, position: int) -> int:
+        return position
+
+    def comparable(self, *, of_output: bool) -> Iterable[tuple[int, Any]]:
+        """Its items by index, or its output by position, unless they are too many to read for one search."""
+        return ()
 
     def failed(self, failure: Failure) -> Record:
         (record := Record(self.stage_id, failure["index"], "failed", None)).add_failure(failure)
@@ -87,6 +124,10 @@ class CallRecords(StageRecords):
     def at(self, indices: list[int]) -> list[Record]:
         found = (failure for failure in self._failures if failure["index"] in indices) if indices else ()
         return sorted(map(self.failed, found), key=lambda record: record.index)
+
+    def comparable(self, *, of_output: bool) -> Iterable[tuple[int, Any]]:
+        is_wanted = not of_output and len(self._failures) <= MOST_COMPARED
+        return ((failure["index"], failure["item"]) for failure in self._failures) if is_wanted else ()
 
     def probes(self, needle: Needle, start: int) -> Iterator[Probe]:
         # A database refuses rows in an order of its own.

@@ -41,6 +41,7 @@ class RangeWriter:
         self._stage, self._nested_log, self._size, self._turn = stage, nested_log, size, turn
         self._collects_results, self._allowed_failures = collects_results, allowed_failures
         self._has_nested = any(each.loop_stages for each in stage.loop_stages)
+        self._route = [each for each in stage.loop_stages if each.spec.accept != "only_failures"]
         self._errors, self._errors_seen = ErrorLog(), 0
         self._locations: dict[tuple[str, str, str], str] = {}
         self._begin_commit()
@@ -53,6 +54,8 @@ class RangeWriter:
         self.out.add(len(marks), counts := Counts.of(marks), block.failures(first, last), marks)
         self._reached += block.stages[first:last]
         self._touched += block.touched[first:last]
+        for stage_id, answers in self._whens.items():
+            answers.extend(block.whens[stage_id][first:last])
         self._has_unsuccessful |= bool(counts.failed or counts.filtered)
         self._has_filtered |= bool(counts.filtered)
         if block.settled:
@@ -89,6 +92,9 @@ class RangeWriter:
             reached=out.put(self._reached, "stages") if self._has_filtered else None,
             touched=out.put(self._touched, "touched") if self._notes_effects and self._has_unsuccessful else None,
             stage_ids=[each.id for each in self._stage.loop_stages] if self._has_filtered else [],
+            route=[each.id for each in self._route],
+            conditional=list(self._whens),
+            whens=out.put(whens, "whens") if (whens := bytearray().join(self._whens.values())) else None,
             locations=[(stage, kind, message, where) for (stage, kind, where), message in list(self._locations.items())]
             if out.has_new_failures
             else [],
@@ -107,6 +113,7 @@ class RangeWriter:
         self._nested_errors: list[ErrorGroup] = []
         self._reached, self._has_filtered = bytearray(), False
         self._touched, self._has_unsuccessful = bytearray(), False
+        self._whens = {each.id: bytearray() for each in self._route if each.when is not None}
 
     def _take_nested(self, block: RecordBlock, first: int, last: int) -> None:
         for position in range(first, last):

@@ -46,6 +46,7 @@ class Checkpointer:
 
     def commit(self, **particulars: Any) -> None:
         commit = Commit(self._start, self.position, self._counts, time.time(), errors=self._errors, **particulars)
+        commit.since = self._since
         commit.output, commit.failures = self.output.finish(), self._failures.finish()
         if self._marks.count(SUCCEEDED) < len(self._marks):
             commit.marks, commit.partial = self.put(self._marks, "marks"), self._marks.count(PARTIAL)
@@ -68,5 +69,5 @@ class Checkpointer:
         self._failure_counts.publish(self.journal.name, self.journal.state.generation, self.counts.failed)
 
     def _begin(self) -> None:
-        self._start, self._counts, self._marks = self.position, Counts(), bytearray()
+        self._start, self._counts, self._marks, self._since = self.position, Counts(), bytearray(), time.time()
         self.output, self._failures, self._errors = self.new_writer(self._pushdowns), self.new_writer(), []

@@ -69,7 +69,12 @@ class StageCommits:
 
     @property
     def elapsed(self) -> float:
-        return max((state.commits[-1].at - self.plan.created for state in self.ranges if state.commits), default=0.0)
+        """For how long any range was at work, which leaves out the waits for a task, a retry or a redrive."""
+        commits = (commit for state in self.ranges for commit in state.all_commits())
+        total = reached = 0.0
+        for since, at in sorted((commit.since or self.plan.created, commit.at) for commit in commits):
+            total, reached = total + max(at - max(since, reached), 0), max(at, reached)
+        return total
 
 
 def renumbered(failures: list[Any], offset: int) -> list[Any]:

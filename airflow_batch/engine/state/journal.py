@@ -30,6 +30,8 @@ class Commit(Struct, omit_defaults=True):
     stop: int
     counts: Counts
     at: float
+    since: float | None = None
+    """When the work on its records began."""
     output: Segment | None = None
     failures: Segment | None = None
     errors: list[ErrorGroup] = []
@@ -54,6 +56,12 @@ class Commit(Struct, omit_defaults=True):
     """The key of a file with a byte for each record: 1 if it reached a stage with effects. If None, any may have."""
     stage_ids: list[str] = []
     """The stages that `reached` counts. An edit may change them while the plan stays."""
+    route: list[str] | None = None
+    """The stages that a success has passed through, or has been passed over by."""
+    conditional: list[str] = []
+    """Those of them that have a `when`."""
+    whens: str | None = None
+    """The key of a file with the `RecordBlock.whens` of each of those in turn."""
     locations: list[tuple[str, str, str, str]] = []
     """The stage, type and message of errors that the user's code has raised, each with its file and line."""
     bookmark: tuple[int, int] | None = None
@@ -74,6 +82,8 @@ class Commit(Struct, omit_defaults=True):
         for segment in filter(None, (self.output, self.failures, self.ahead, self.nested)):
             yield from segment.files()
         yield from ((key, self.stop - self.start) for key in (self.marks, self.reached, self.touched) if key)
+        if self.whens:
+            yield self.whens, (self.stop - self.start) * len(self.conditional)
 
 
 class RangeState(Struct, omit_defaults=True):

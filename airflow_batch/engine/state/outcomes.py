@@ -29,6 +29,11 @@ class Outcome(Struct, omit_defaults=True):
     skipped: bool = False
     """Whether the stage's `when` was false."""
 
+    @property
+    def all_failed_records(self) -> int:
+        """Its own, and those of the loops and readers within them."""
+        return self.failed_records + sum(group.count for group in self.nested_errors)
+
     def member(self, name: str, store: Store) -> Any:
         return unpack(self.report[name], store) if name in self.report else None
 

@@ -42,6 +42,8 @@ class Progress(Struct, omit_defaults=True):
     current_item: str | None = None
     current_stage: str | None = None
     """The stage that the current record is waiting in, where that is known."""
+    current_seconds: int = 0
+    """For how long it has been there."""
     pause: str | None = None
     """Why the range is paused, during an outage."""
     waits: list[str] = []
@@ -93,9 +95,14 @@ def reporting(store: Store, plan: Plan, number: int, measure: Callable[[], Progr
     """Publishes a range's progress every second. A thread does it, lest a slow call look like a dead task."""
     ended = threading.Event()
     samples: list[tuple[float, int]] = []
+    place, arrived = None, time.monotonic()
 
     def publish() -> Progress:
+        nonlocal place, arrived
         progress = measure()
+        if place != (place := (progress.current_index, progress.current_stage)) or progress.current_index is None:
+            arrived = time.monotonic()
+        progress.current_seconds = int(time.monotonic() - arrived)
         if len(samples) > 2 and samples[-1][0] - samples[-2][0] < (samples[-1][0] - samples[0][0]) / _MOST_SAMPLES:
             samples.pop()
         samples.append((round(time.time(), 3), progress.counts.done - progress.kept))
@@ -113,6 +120,7 @@ def reporting(store: Store, plan: Plan, number: int, measure: Callable[[], Progr
             if (beats := beats + 1) % _BEATS_PER_LOG_LINE == 0:
                 at = f"; at record {progress.current_index}: {progress.current_item}" if progress.current_item else ""
                 at += f", in stage {progress.current_stage!r}" if progress.current_stage else ""
+                at += f" for {progress.current_seconds:,} s" if progress.current_seconds >= _BEATS_PER_LOG_LINE else ""
                 log.info(
                     "%.0f%%: %s%s",
                     100 * progress.fraction,

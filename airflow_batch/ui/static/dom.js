@@ -61,6 +61,7 @@ function update(node, child, id) {
     const value = child.props[name];
     if (name === "key" || value === before[name]) continue;
     if (name.startsWith("on")) node[name] = value;
+    else if (name === "value" && child.tag === "input") node.value = value; // Typing overrules the attribute.
     else if (name === "style") Object.assign(node.style, value); // The page's policy forbids the attribute.
     else if (value == null) node.removeAttribute(name);
     else node.setAttribute(name, value);

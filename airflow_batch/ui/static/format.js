@@ -17,3 +17,19 @@ export function duration(seconds) {
   if (minutes < 60) return `${minutes} min ${whole % 60} s`;
   return `${number(Math.floor(minutes / 60))} h ${minutes % 60} min`;
 }
+
+export function bytes(count) {
+  const power = Math.min(Math.floor(Math.log2(count || 1) / 10), 4);
+  const amount = count / 1024 ** power;
+  return `${amount.toFixed(power > 0 && amount < 10 ? 1 : 0)} ${["B", "KB", "MB", "GB", "TB"][power]}`;
+}
+
+/** In the time zone that was chosen in Airflow, which is by default the browser's. */
+export function moment(iso) {
+  const options = { dateStyle: "short", timeStyle: "medium" };
+  try {
+    return new Date(iso).toLocaleString("sv-SE", { ...options, timeZone: JSON.parse(localStorage.timezone) });
+  } catch {
+    return new Date(iso).toLocaleString("sv-SE", options);
+  }
+}

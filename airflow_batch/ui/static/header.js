@@ -62,7 +62,7 @@ function confirmation(stages, isPaused) {
 /** Only a call makes a dialog modal. */
 export function syncDialog() {
   const dialog = document.querySelector("dialog");
-  state.isConfirming &&= Boolean(state.run.redrive); // Someone else may have been quicker.
+  state.isConfirming &&= Boolean(state.run?.redrive); // Someone else may have been quicker.
   if (!dialog || dialog.open === state.isConfirming) return;
   if (state.isConfirming) return dialog.showModal();
   dialog.close();

@@ -1,12 +1,13 @@
+import { followAddress } from "./address.js";
 import { h, patch } from "./dom.js";
 import { errors } from "./errors.js";
 import { header, syncDialog } from "./header.js";
-import { logLink } from "./logs.js";
+import { logLink } from "./links.js";
 import { preview } from "./preview.js";
 import { budget, progress } from "./progress.js";
 import { withOutcome } from "./records.js";
-import { search } from "./search.js";
-import { isLive, start, state } from "./state.js";
+import { search, searchFor } from "./search.js";
+import { isLive, openPanelsOfAddress, start, state } from "./state.js";
 import { followTheme } from "./theme.js";
 import { badge, opener, stateInWords } from "./widgets.js";
 
@@ -15,7 +16,7 @@ const PAUSED = "This DAG is paused, so Airflow starts none of this run's tasks u
 function page({ run, problem }) {
   const paused = run?.is_paused && isLive(run) && h("p", { class: "warning", role: "status" }, PAUSED);
   if (!run || (run.notice && !run.redrive && !run.error)) {
-    return [paused, h("p", { class: "notice" }, problem ?? run.notice)];
+    return [paused, h("p", { class: "notice" }, problem ?? run?.notice)];
   }
   return [
     problem && h("p", { class: "problem", role: "alert" }, problem),
@@ -80,4 +81,8 @@ followTheme();
 start(() => {
   patch(document.querySelector("main"), h("main", {}, page(state)).children);
   syncDialog();
+});
+followAddress((address) => {
+  openPanelsOfAddress();
+  searchFor(address.get("find") ?? "", address.get("stage") ?? "");
 });

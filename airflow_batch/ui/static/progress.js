@@ -2,11 +2,12 @@
 
 import { h } from "./dom.js";
 import { duration, number, percent, rate, sum } from "./format.js";
-import { logHref, openInAirflow } from "./logs.js";
+import { logHref, openInAirflow } from "./links.js";
 import { openOutcome, toggleOutcome } from "./records.js";
 
 const OUTCOMES = ["succeeded", "failed", "filtered", "skipped"];
 const MOST_RANGES = 16;
+const SLOW_SECONDS = 5;
 
 export function progress({ status, ranges_task }, path) {
   const done = sum(Object.values(status.counts));
@@ -37,7 +38,7 @@ function bar({ id, counts, fraction }, done) {
   return h("div", props, OUTCOMES.filter((outcome) => counts[outcome]).map(part));
 }
 
-function legend({ counts, removed, total, state, fraction, is_ranged }, done, path) {
+function legend({ counts, changes, total, state, fraction, is_ranged }, done, path) {
   const entry = (outcome, count, label = outcome) => {
     const text = [h("b", {}, number(count)), ` ${label}`];
     const button = { "aria-expanded": openOutcome(path) === outcome, onclick: () => toggleOutcome(path, outcome) };
@@ -47,15 +48,16 @@ function legend({ counts, removed, total, state, fraction, is_ranged }, done, pa
     return h("li", props, opens ? h("button", button, text) : text);
   };
   const isUnderWay = state === "running" || state === "waiting";
-  return h(
+  const outcomes = h(
     "ul",
     { class: "legend" },
     OUTCOMES.map((outcome) => (outcome !== "skipped" || counts.skipped > 0) && entry(outcome, counts[outcome])),
     total > done && entry("unprocessed", total - done, isUnderWay ? "remaining" : "unprocessed"),
-    removed > 0 && entry("removed", removed, removed === 1 ? "of them is a removal" : "of them are removals"),
     (total != null || is_ranged) &&
       h("li", { class: "total" }, total == null ? percent(fraction) : `${percent(fraction)} of ${number(total)}`),
   );
+  const ofChanges = Object.entries(changes ?? {}).map(([change, count]) => entry(change, count));
+  return [outcomes, changes && h("ul", { class: "legend changes" }, h("li", { class: "muted" }, "Changes:"), ofChanges)];
 }
 
 function pace({ state, plot, plot_seconds, per_second, seconds_left, running, fraction, is_ranged, pause }) {
@@ -98,7 +100,7 @@ function sparkline(rates) {
 
 function ranges(running, task) {
   const link = (range) => task && { href: logHref(task, `/mapped/${range}`), onclick: openInAirflow, title: "Its log" };
-  const row = ({ number: range, label, fraction, current_index, current_item, current_stage }) =>
+  const row = ({ number: range, label, fraction, current_index, current_item, current_stage, current_seconds }) =>
     h(
       "li",
       { key: label },
@@ -109,6 +111,7 @@ function ranges(running, task) {
         { class: "muted" },
         current_index == null ? percent(fraction) : `at record ${number(current_index)}`,
         current_stage && `, in ${current_stage}`,
+        current_seconds >= SLOW_SECONDS && h("b", {}, ` for ${duration(current_seconds)}`),
       ),
       h("code", { title: current_item }, current_item),
     );

@@ -2,8 +2,8 @@
 
 import { h } from "./dom.js";
 import { counted, number, sum } from "./format.js";
-import { logLink } from "./logs.js";
-import { change, loaded, state } from "./state.js";
+import { logLink, sendingLink } from "./links.js";
+import { change, keepInAddress, loaded, state } from "./state.js";
 import { badge, pending, table } from "./widgets.js";
 
 export const PAGE = 10;
@@ -15,6 +15,7 @@ export const openOutcome = (path) => state.panels.get(`${path}/records`)?.outcom
 export function toggleOutcome(path, outcome) {
   if (openOutcome(path) === outcome) state.panels.delete(`${path}/records`);
   else state.panels.set(`${path}/records`, { outcome });
+  keepInAddress();
   change({});
 }
 
@@ -23,8 +24,8 @@ export function withOutcome({ task_id, status }, path) {
   if (!panel) return null;
   const { outcome } = panel;
   const unprocessed = status.total - sum(Object.values(status.counts));
-  const count = { ...status.counts, unprocessed, removed: status.removed }[outcome];
-  if (count <= 0) {
+  const count = { ...status.counts, unprocessed, ...status.changes }[outcome];
+  if (!(count > 0)) {
     state.panels.delete(`${path}/records`); // The count that would close it is no longer a button.
     return null;
   }
@@ -40,7 +41,13 @@ export function pages(panel, url, status, count, tableOf, tools = null) {
   const version = `${state.run.version} ${status.state} ${count} ${isBehind && status.plot_seconds}`;
   const page = loaded(panel, `${url}&offset=${offset}&limit=${PAGE}`, version);
   if (!page) return pending(panel);
-  return h("div", { class: "panel" }, tableOf(page.records), h("div", { class: "toolbar" }, pager(panel, page), tools));
+  const turn = (target) => {
+    panel.offset = target;
+    keepInAddress({ replaces: true });
+    change({});
+  };
+  const turner = pager(turn, page, page.records.length, "They appear at the next checkpoint.");
+  return h("div", { class: "panel" }, tableOf(page.records), h("div", { class: "toolbar" }, turner, tools));
 }
 
 /** In a group of errors, the outcome and the stage go without saying. A search has records of several stages. */
@@ -52,37 +59,59 @@ export function recordTable(label, records, { isOfGroup = false, namesStages = f
       namesStages && h("div", { class: "muted" }, `of ${viewOf(record)?.task_id ?? record.of}`),
       record.inner && h("div", { class: "muted" }, `${record.inner.map(number).join(" › ")} in ${record.loop}`),
     ],
-    !isOfGroup && outcomeOf(record),
+    !isOfGroup && (record.way ? wayOf(record) : outcomeOf(record)),
     h("code", { class: "clamped" }, record.item),
     hasDetails && details(record, isOfGroup),
   ];
   const last = isOfGroup ? "Message" : "Error or result";
   const columns = ["Record", !isOfGroup && "Outcome", "Item", hasDetails && last];
   const shown = (cells) => cells.filter((_, position) => columns[position]);
-  const kinds = `outcomes${isOfGroup ? " of-group" : ""}${hasDetails ? " with-details" : ""}`;
+  const kinds = `outcomes${isOfGroup ? " of-group" : ""}${hasDetails ? " with-details" : ""}${namesStages ? " with-ways" : ""}`;
   return table(kinds, label, shown(columns), records.map(row).map(shown));
 }
 
-const viewOf = (record) => state.run.stages.find(({ status }) => status.id === record.of);
+const viewOf = (record) => state.run?.stages.find(({ status }) => status.id === record.of);
 
-function outcomeOf({ outcome, stage, of, is_removal, is_edited }) {
+export function outcomeOf({ outcome, stage, ran, of, change, is_removal, is_edited, last_sent }) {
   const preposition = stage && stage !== of && PREPOSITIONS[outcome];
+  const muted = (...content) => h("span", { class: "muted" }, content);
+  const reason = last_sent ? [", last sent ", sendingLink(last_sent)] : ", as an earlier run has done it";
   return [
     badge(outcome),
     is_removal ? `removal ${outcome}` : is_edited ? `${outcome}, row edited since` : outcome,
-    preposition && [h("span", { class: "muted" }, preposition), stage],
-    outcome === "skipped" && h("span", { class: "muted" }, ", as an earlier run has done it"),
+    preposition && [muted(preposition), ran?.join(", ") ?? stage],
+    ran?.length === 0 && muted(", and no stage was due"),
+    change && !is_removal && muted(` (${change})`),
+    outcome === "skipped" && muted(reason),
   ];
 }
 
-function details(record, isOfGroup) {
-  const { index, outcome, type, message, result, path, line, location, range_number } = record;
+/** What each stage made of a record, in order. All that a reader has done with a success is to read it. */
+function wayOf({ way }) {
+  const step = (record) => {
+    const view = viewOf(record);
+    const isRead = record.outcome === "succeeded" && view && view.component !== "foreach";
+    const where = h("div", { class: "muted" }, `${view?.task_id ?? record.of}, record ${number(record.index)}`);
+    return h("li", {}, isRead ? [badge("succeeded"), "read"] : outcomeOf(record), where);
+  };
+  return h("ol", { class: "way", "aria-label": "Its way through the run" }, way.map(step));
+}
+
+/** A run of one task has no task for each range. */
+function logOf(record) {
+  const { ranges_task, log } = viewOf(record) ?? {};
+  const label = `Log of record ${record.index}`;
+  return ranges_task ? logLink(ranges_task, label, `/mapped/${record.range_number}`) : logLink(log, label);
+}
+
+export function details(record, isOfGroup = false) {
+  const { outcome, type, message, result, path, line, location } = record;
   const place = path ? `${path}, line ${line}` : location;
   const first = record.first_nested_failure;
   return [
     result != null && h("code", { class: "clamped" }, result),
     message != null && [
-      logLink(viewOf(record)?.ranges_task, `Log of record ${index}`, `/mapped/${range_number}`),
+      logOf(record),
       h(
         "div",
         { class: "clamped" },
@@ -105,23 +134,21 @@ function details(record, isOfGroup) {
 
 const lastOffset = (total) => Math.max(Math.ceil(total / PAGE) - 1, 0) * PAGE;
 
-function pager(panel, { offset, total, records }) {
+/** `count` entries are on the page. `turnTo` is given the offset of another. */
+export function pager(turnTo, { offset, total }, count, ifNone) {
   const last = lastOffset(total);
   const turn = (label, sign, wanted) => {
     const target = Math.min(Math.max(wanted, 0), last);
-    const onclick = () => {
-      panel.offset = target;
-      change({});
-    };
+    const onclick = () => turnTo(target);
     // A button that is really disabled would drop the focus.
     return h("button", { class: "quiet", "aria-label": label, "aria-disabled": target === offset, onclick }, sign);
   };
-  const shown = `${number(offset + 1)}–${number(offset + records.length)} of ${number(total)}`;
+  const shown = `${number(offset + 1)}–${number(offset + count)} of ${number(total)}`;
   return h(
     "nav",
     { class: "pager", "aria-label": "Pages" },
     last > 0 && [turn("First page", "«", 0), turn("Previous page", "‹", offset - PAGE)],
-    h("span", { class: "muted" }, records.length > 0 ? shown : "They appear at the next checkpoint."),
+    h("span", { class: "muted" }, count > 0 ? shown : ifNone),
     last > 0 && [turn("Next page", "›", offset + PAGE), turn("Last page", "»", last)],
   );
 }

@@ -1,4 +1,6 @@
-// What the page knows, and how it asks for more. Paths are relative to the page, which is below its run.
+// What the page knows, and how it asks for more. Paths are relative to the page.
+
+import { readAddress, writeAddress } from "./address.js";
 
 const LIVE_PAUSE = 1000;
 const ENDED_PAUSE = 10000; // An ended run can still be cleared from elsewhere.
@@ -12,6 +14,8 @@ export const state = {
   panels: new Map(),
   /** The search that is shown, if any: see `search.js`. */
   search: null,
+  /** Rises whenever a page that looks across runs is to be renewed. */
+  tick: 0,
   isConfirming: false,
   isRedriving: false,
   redriveProblem: null,
@@ -25,6 +29,37 @@ export function start(onChange) {
   render = onChange;
   document.addEventListener("visibilitychange", poll);
   poll();
+}
+
+/** Starts a page that looks across runs. */
+export function renewEvery(onChange) {
+  render = onChange;
+  const renew = () => document.hidden || change({ tick: state.tick + 1 });
+  setInterval(renew, ENDED_PAUSE);
+  document.addEventListener("visibilitychange", renew);
+}
+
+/** Puts a run's search and its open panels in the address. The result's panel is always open. */
+export function keepInAddress(options) {
+  const address = new URLSearchParams();
+  const { text, stage } = Object.fromEntries(state.search?.query ?? []);
+  if (text) address.set("find", text);
+  if (stage) address.set("stage", stage);
+  for (const [name, { outcome = "", offset = 0 }] of state.panels) {
+    if (name !== "result") address.append("open", [name, outcome, offset || ""].join(" ").trimEnd());
+  }
+  writeAddress(address, options);
+}
+
+export function openPanelsOfAddress() {
+  const wanted = readAddress().getAll("open").map((each) => each.split(" "));
+  const known = state.panels;
+  state.panels = new Map(known.has("result") ? [["result", known.get("result")]] : []);
+  for (const [name, outcome, offset] of wanted) {
+    const isSame = (known.get(name)?.outcome ?? "") === (outcome ?? "");
+    const panel = (isSame && known.get(name)) || {};
+    state.panels.set(name, Object.assign(panel, { outcome: outcome || undefined, offset: Math.max(parseInt(offset) || 0, 0) }));
+  }
 }
 
 export function change(changes) {
@@ -60,6 +95,7 @@ async function poll() {
 
 export function toggle(name) {
   if (!state.panels.delete(name)) state.panels.set(name, {});
+  keepInAddress();
   render();
 }
 

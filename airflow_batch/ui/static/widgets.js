@@ -4,6 +4,7 @@ import { state, toggle } from "./state.js";
 const ICONS = {
   succeeded: "M4 8.5l2.7 2.7L12 5.5",
   failed: "M5 5l6 6M11 5l-6 6",
+  partial: "M8 4v5M8 12v.01",
   running: "M8 3.5A4.5 4.5 0 1 1 3.5 8",
   waiting: "M8 4.5V8l2.5 1.5",
   skipped: "M4.5 5l3 3-3 3M9 5l3 3-3 3",
@@ -23,7 +24,7 @@ export const icon = (name) =>
 
 export const stateInWords = (name) => name.replace("_", " ");
 
-export const badge = (name) => h("span", { class: `badge ${name}`, title: stateInWords(name) }, icon(name));
+export const badge = (name) => h("span", { class: `badge ${name}`, title: name === "partial" ? null : stateInWords(name) }, icon(name));
 
 /** A button that opens and closes the panel of this name. */
 export function opener(name, className, ...content) {
@@ -57,6 +58,6 @@ export const table = (className, label, columns, rows) =>
       "table",
       { class: className },
       h("thead", {}, h("tr", {}, columns.map((name) => h("th", { scope: "col" }, name)))),
-      h("tbody", {}, rows.map((cells) => h("tr", {}, cells.map((cell) => h("td", {}, cell))))),
+      h("tbody", {}, rows.map((cells) => h("tr", {}, cells.map((cell, n) => h("td", { "data-column": columns[n] }, cell))))),
     ),
   );
