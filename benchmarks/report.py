@@ -1,16 +1,18 @@
 """Puts a results file into performance.md, and draws images/performance.svg.
 
-Each part's table goes between `<!-- benchmarks:PART -->` and `<!-- /benchmarks:PART -->`, and the hardware and
-versions between the same for `machine`. A pair of markers that the page lacks is added at its end.
+The page chooses its rows: a table goes between `<!-- benchmarks: CASE CASE ... -->` and `<!-- /benchmarks -->`. The word
+`machine` in place of the cases stands for the hardware and the versions. A table is left as it is unless all of its cases
+have been measured.
 """
 
 import argparse
 import json
+import re
 from pathlib import Path
 
 from benchmarks.chart import chart
 from benchmarks.harness import ROOT
-from benchmarks.results import PARTS, table
+from benchmarks.results import Json, table
 
 HEADLINES = {
     "On Airflow": ("airflow.items", "airflow.chunks", "airflow.chunks-in-one", "airflow.json", "airflow.json-in-one"),
@@ -18,29 +20,29 @@ HEADLINES = {
 }
 
 
-def with_block(page: str, name: str, text: str) -> str:
-    start, end = f"<!-- benchmarks:{name} -->", f"<!-- /benchmarks:{name} -->"
-    before, started, rest = page.partition(start)
-    _, ended, after = rest.partition(end)
-    if started and not ended:
-        raise SystemExit(f"The page has {start} but no {end} after it.")
-    block = f"{start}\n\n{text}\n\n{end}"
-    return before + block + after if started else f"{page}\n{block}\n"
+_BLOCK = re.compile(r"<!-- benchmarks: (.+?) -->.*?<!-- /benchmarks -->", re.DOTALL)
+
+
+def _rewritten(block: re.Match[str], cases: Json) -> str:
+    names = block[1].split()
+    if names == ["machine"]:
+        text = "\n\n".join(dict.fromkeys(case["machine"] for case in cases.values()))
+    elif missing := [name for name in names if name not in cases]:
+        print(f"A table was left as it is, as these were not measured: {' '.join(missing)}")
+        return block[0]
+    else:
+        text = table([row for name in names for row in cases[name]["rows"]], without=("Target", "Met"))
+    return f"<!-- benchmarks: {block[1]} -->\n\n{text}\n\n<!-- /benchmarks -->"
 
 
 def report(results: Path, docs: Path) -> None:
     cases = json.loads(results.read_text())
     rows = [row for case in cases.values() for row in case["rows"]]
     if scaled := sorted({row["id"] for row in rows if row["scale"] != 1}):
-        raise SystemExit(f"The targets are for full size, but these were run with --scale: {' '.join(scaled)}")
+        raise SystemExit(f"The page is for full size, but these were run with --scale: {' '.join(scaled)}")
     path = docs / "performance.md"
-    page = path.read_text() if path.exists() else "# Performance\n"
-    page = with_block(page, "machine", "\n\n".join(dict.fromkeys(case["machine"] for case in cases.values())))
-    for part in PARTS:
-        if of_part := [row for row in rows if row["id"].startswith(f"{part}.")]:
-            page = with_block(page, part, table(of_part))
-    (docs / "images").mkdir(parents=True, exist_ok=True)
-    path.write_text(page)
+    path.write_text(_BLOCK.sub(lambda block: _rewritten(block, cases), path.read_text()))
+    (docs / "images").mkdir(exist_ok=True)
     sections = {
         title: [cases[name]["rows"][0] for name in names if name in cases] for title, names in HEADLINES.items()
     }

@@ -57,9 +57,9 @@ def cells(row: Json) -> dict[str, str]:
     }
 
 
-def table(rows: list[Json]) -> str:
-    """Markdown that also reads well in a terminal, without the columns that are empty."""
-    body = [cells(row) for row in rows]
+def table(rows: list[Json], without: tuple[str, ...] = ()) -> str:
+    """Markdown that also reads well in a terminal, without the columns that are named or empty."""
+    body = [{name: cell for name, cell in cells(row).items() if name not in without} for row in rows]
     widths = {name: max(len(name), *(len(line[name]) for line in body)) for name in body[0]}
     widths = {name: width for name, width in widths.items() if any(line[name] for line in body)}
     lines = [{name: name for name in widths}, {name: "-" * width for name, width in widths.items()}, *body]

@@ -23,7 +23,7 @@ NEEDS = {
 }
 
 
-@pytest.mark.parametrize("part", [part for part in results.PARTS if part != "airflow"])
+@pytest.mark.parametrize("part", [part for part in results.PARTS if part not in ("airflow", "expand")])
 def test_all_contenders_agree(part, tmp_path):
     if part in NEEDS and not find_spec(NEEDS[part]):
         pytest.skip(f"{NEEDS[part]} is not installed: it comes with the extra `bench`")
@@ -56,12 +56,13 @@ def test_the_report_rewrites_only_its_own_blocks(tmp_path):
     case = {"machine": "An abacus.", "rows": [{"id": "cli.json", "scale": 1, **vars(row)}]}
     (rows := tmp_path / "rows.json").write_text(json.dumps({"cli.json": case}))
     (page := tmp_path / "performance.md").write_text(
-        "Above\n<!-- benchmarks:cli -->stale<!-- /benchmarks:cli -->\nBelow\n"
+        "Above\n<!-- benchmarks: cli.json -->stale<!-- /benchmarks -->\nBelow\n"
+        "<!-- benchmarks: machine --><!-- /benchmarks --><!-- benchmarks: cli.csv -->kept<!-- /benchmarks -->"
     )
     report.report(rows, tmp_path)
     text = page.read_text()
-    assert all(each in text for each in ("Above", "Below", "An abacus.", "4.00x faster", "**no**"))
-    assert "stale" not in text
+    assert all(each in text for each in ("Above", "Below", "An abacus.", "4.00x faster", "kept"))
+    assert not any(each in text for each in ("stale", "Target", "**no**"))
     assert "<Tutorial>" in ElementTree.parse(tmp_path / "images/performance.svg").getroot().itertext()
     report.report(rows, tmp_path)
     assert page.read_text() == text

@@ -1,9 +1,5 @@
-"""A CSV file into PostgreSQL, and PostgreSQL into Parquet, as whole processes.
+"""A CSV file into PostgreSQL, and PostgreSQL into Parquet, as whole processes."""
 
-To compare bulk `sql` with an earlier release, set EARLIER_RELEASE to the path of that release's `airflow-batch`.
-"""
-
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -179,15 +175,9 @@ def bulk_sql(bench: Bench) -> Iterator[Row]:
     store = stage("store", "sql", conn_id="db", query=UPSERT, params="{{record.value}}") | {"bulk": {"size": 1000}}
     pipeline = reading(*loop(store), result="{{stages.work.stats.succeeded}}", columns=_COLUMNS)
     command = _ours(pipeline, postgres, source=source)
-    name, peer = "psycopg's executemany", call("peers.tables:psycopg_executemany", source, postgres.url())
-    if earlier := os.environ.get("EARLIER_RELEASE"):
-        environment = command.env | {"PYTHONPATH": ""}  # It must import its own code.
-        name, peer = (
-            "The earlier release",
-            replace(command, arguments=[earlier, *command.arguments[1:]], env=environment),
-        )
+    peer = call("peers.tables:psycopg_executemany", source, postgres.url())
     us, them = bench.race(*(Loading(each, postgres, needs_table=True) for each in (command, peer)), repeat=1)
-    yield faster(f"Upsert {count:,} CSV rows by bulk sql", us, name, them, 2.5 if earlier else 2)
+    yield faster(f"Upsert {count:,} CSV rows by bulk sql", us, "psycopg's executemany", them, 2)
 
 
 def extract(bench: Bench) -> Iterator[Row]:
