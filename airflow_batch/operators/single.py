@@ -14,6 +14,7 @@ from airflow_batch.engine.state.plans import latest_plan
 from airflow_batch.errors import BatchError
 from airflow_batch.operators.assets import announce_run
 from airflow_batch.operators.base import BatchOperator, Definition, airflow_facts, is_newly_cleared, is_of_deleted_run
+from airflow_batch.operators.failures import counting_failed_records
 from airflow_batch.operators.metrics import RecordMetrics
 from airflow_batch.operators.params import run_input
 from airflow_batch.operators.run import own_run, start_afresh
@@ -40,7 +41,8 @@ class PipelineOperator(BatchOperator):
     def work(self, context: Context) -> Any:
         run = self._open_run(context)
         observed = replace(run, observer=RecordMetrics(run.manifest.pipeline))
-        result = LocalRunner(observed, min(cores(), default_ranges()), can_fork=True).finish()
+        with counting_failed_records(context, run):
+            result = LocalRunner(observed, min(cores(), default_ranges()), can_fork=True).finish()
         announce_run(self, run, context)
         xcom = publish_result(self, context, run, result)
         if not any(
