@@ -1,8 +1,8 @@
 """Puts a results file into performance.md, and draws images/performance.svg.
 
-The page chooses its rows: a table goes between `<!-- benchmarks: CASE CASE ... -->` and `<!-- /benchmarks -->`. The word
-`machine` in place of the cases stands for the hardware and the versions. A table is left as it is unless all of its cases
-have been measured.
+The page chooses its rows: a table goes between `<!-- benchmarks: CASE CASE ... -->` and `<!-- /benchmarks -->`. The
+word `machine` in place of the cases stands for the hardware and the versions. A table is left as it is unless all of
+its cases have been measured.
 """
 
 import argparse
