@@ -18,7 +18,7 @@ from airflow_batch.values import decode, decode_lines, encode
 
 
 def context(folder):
-    return SimpleNamespace(folder=folder, stage_id="stage", new_list=PlainList)
+    return SimpleNamespace(folder=folder, stage_id="stage", new_list=PlainList, state=None)
 
 
 def read(path, content=None, **config):
