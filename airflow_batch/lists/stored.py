@@ -37,7 +37,7 @@ class Segment(Struct, omit_defaults=True):
     key: str
     count: int
     size: int
-    """The bytes of its items as JSON Lines. For those that are kept as columns, it is a lower bound."""
+    """The bytes of its items as JSON Lines. For columns that exceed `Limits.pushdown_bytes`, it is a lower bound."""
     folds: dict[str, Any] = {}
     lists: dict[str, "Segment"] = {}
     short_numbers: bool = False

@@ -151,7 +151,10 @@ class SegmentWriter:
             self._batches, self._batches_size = [], 0
             self._push_down_batch(batch)
             schema, body = batch.serialized()
-            self._store_bytes(body, len(batch), batch.size, batch.short_numbers, schema.to_pybytes())
+            # A short list's size must be exact, since it decides whether a loop decodes records, and so respells 2.50.
+            is_short = self.size + batch.size <= self._store.limits.pushdown_bytes
+            size = len(batch.json_lines()) if is_short else batch.size
+            self._store_bytes(body, len(batch), size, batch.short_numbers, schema.to_pybytes())
 
     def _store_bytes(self, data: bytes, count: int, size: int, short_numbers: bool, schema: bytes = b"") -> None:
         head = b""

@@ -276,6 +276,23 @@ def test_a_pipeline_gives_the_same_both_ways(seed, tmp_path):
     assert found == expected, stages
 
 
+@pytest.mark.parametrize("count", [8, 12, 16, 24, 48])
+def test_a_loop_spells_numbers_alike_near_the_size_from_which_it_decodes_only_some_fields(count, tmp_path):
+    table = pa.table({"n": range(900), "price": [Decimal("1234567.50")] * 900, "large": [1e20] * 900})
+    pq.write_table(table, tmp_path / "t.parquet")
+    stages = [
+        stage("read", "read_file", {"path": str(tmp_path / "t.parquet")}),
+        stage("few", "filter", {"items": READ, "condition": f"item.n < {count}"}),
+        *loop(transform("add", "merge(@, {d: n})"), id="each", items="{{stages.few.output}}"),
+        stage("write", "write_file", {"data": "{{stages.each.output}}", "path": "out.jsonl"}),
+    ]
+    for name, gains in (("lines", False), ("columns", True)):
+        limits = patch.object(Store, "limits", Limits(inline_bytes=0, pushdown_bytes=500))
+        with limits, patch.object(ReadFile, "gains_from_batches", return_value=gains):
+            run({"stages": stages}, tmp_path / name)
+    assert (tmp_path / "columns/out.jsonl").read_text() == (tmp_path / "lines/out.jsonl").read_text()
+
+
 @pytest.mark.slow
 def test_batches_are_read_from_the_middle_of_an_object_store(s3):
     writer = ListWriter(open_store(s3.url("work/"), create=True), "list", may_inline=False)
