@@ -1,5 +1,6 @@
 """The members of a zip archive, each of which is read as a file."""
 
+import io
 import posixpath
 import shutil
 import struct
@@ -54,13 +55,18 @@ class Member(File):
 @contextmanager
 def opened(file: File) -> Iterator[zipfile.ZipFile]:
     try:
-        with file.open() as stream, zipfile.ZipFile(stream) as archive:
+        with file.open() as stream, zipfile.ZipFile(_seekable_backwards(stream, file.size)) as archive:
             for entry in archive.infolist():
                 entry.filename = _name_of(entry)
                 archive.NameToInfo[entry.filename] = entry
             yield archive
     except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError) as error:
         raise FileError(f"{file.path} is cut off or damaged, or is not a zip archive: {error}.") from None
+
+
+def _seekable_backwards(stream: BinaryIO, size: int) -> BinaryIO:
+    """The library looks for the directory before a tiny file's start, to which an object store answers otherwise."""
+    return io.BytesIO(stream.read()) if size < 1024 else stream
 
 
 def _name_of(entry: zipfile.ZipInfo) -> str:

@@ -57,6 +57,7 @@ def reading(place, *further, **config):
 def test_good_files_are_archived_and_bad_ones_give_no_record(place, tmp_path):
     good = {"a.csv": b"id\n1\n", "c.csv": b"id\n3\nmany\n"}
     bad = {"b.csv": b"id\n2\nx\ny\n", "d.csv.gz": gzip.compress(b"id\n4\n" * 99)[:-9], "e.zip": b"PK", "f.csv": b"n\n6"}
+    bad |= {"h.parquet": b"PA", "i.xlsx": b"PK", "j.csv": b"id\n8\xff\n"}
     for name, content in (good | bad).items():
         place.put(f"in/{name}", content)
 
