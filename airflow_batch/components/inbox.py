@@ -122,7 +122,8 @@ def all_or_nothing(file: File, chunks: Iterator[Chunk], allowed: int) -> Iterato
         except (FileError, LimitError, MalformedSourceError) as fault:
             error = fault
         if error:
-            yield Chunk(0, b"", [Malformed(0, posixpath.basename(file.path), str(error), file.path, WHOLE_FILE)])
+            message = str(error) if file.path in str(error) else f"{file.path}: {error}"
+            yield Chunk(0, b"", [Malformed(0, posixpath.basename(file.path), message, file.path, WHOLE_FILE)])
             return
         spool.seek(0)
         for rows_count, size, malformed, short_numbers in held:

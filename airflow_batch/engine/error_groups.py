@@ -63,7 +63,7 @@ def grouped(failures: Iterable[dict[str, Any]]) -> list[ErrorGroup]:
         if group := groups.get(key := (stage, kind, shape := shape_of(message))):
             group.count += 1
         else:
-            place = f"{failure['path']}, line {failure['line']}: " if "path" in failure else ""
+            place = f"{failure['path']}, line {failure['line']}: " if failure.get("line") else ""
             groups[key] = ErrorGroup(stage, kind, 1, failure["index"], shown(failure["item"]), place + message, shape)
     return list(groups.values())
 

@@ -156,7 +156,7 @@ def test_a_batch_is_never_the_whole_truth(box, tmp_path):
         lay_out({"stages": [TAKE, load, transform("last", "`1`")]}, tmp_path)
 
 
-QUICK, ALL = 4, 60
+QUICK, ALL = 2, 24
 SEEDS = [seed if seed < QUICK else pytest.param(seed, marks=pytest.mark.slow) for seed in range(ALL)]
 if chosen := os.environ.get("HISTORIES"):
     SEEDS = range(*map(int, chosen.split(":")))

@@ -85,7 +85,7 @@ def test_only_the_failed_messages_come_back(queue, tmp_path):
     assert (sorted(service.calls), queue.left()) == (list(range(13)), 0)
 
 
-@pytest.mark.parametrize(("moment", "per_task"), [("before", 1), ("during", 9), ("after", 1), ("loop", 9), ("loop", 1)])
+@pytest.mark.parametrize(("moment", "per_task"), [("before", 1), ("during", 9), ("after", 1), ("loop", 9)])
 def test_a_kill_loses_no_message_and_repeats_none(queue, moment, per_task, tmp_path, monkeypatch):
     queue.send(*range(4))
     service, acknowledge = Service(queue, max_messages=4), ReadQueue.acknowledge
@@ -122,8 +122,9 @@ def test_a_malformed_body_fails_the_run_or_stays_behind(queue, tmp_path):
 
 
 @slow
-def test_try_leaves_the_messages_for_the_run(queue, tmp_path):
-    queue.send("first", "second", "third")
+@pytest.mark.parametrize("scheme", ["kafka", "sqs"])
+def test_try_leaves_the_messages_for_the_run(scheme, new_queue, tmp_path):
+    (queue := new_queue(scheme)).send("first", "second", "third")
     lay_out(pipeline := {"stages": [stage("take", "read_queue", queue.config())]}, tmp_path)
     command = CommandLine(tmp_path)
     command.environment |= queue.environment

@@ -89,7 +89,7 @@ class KafkaQueue(_Queue):
         super().__init__()
         self.settings, self.group, self.sent = {"bootstrap.servers": address}, group, 0
         self.environment = {"AIRFLOW_CONN_BROKER": json.dumps({"conn_type": "kafka", "extra": self.settings})}
-        self.producer = Producer({**self.settings, "queue.buffering.max.messages": 0})
+        self.producer = Producer({**self.settings, "queue.buffering.max.messages": 0, "log_level": 0})
         self.producer.list_topics(self.name, timeout=60)
 
     def send_bytes(self, bodies, partitions=1):

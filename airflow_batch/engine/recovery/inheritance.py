@@ -79,6 +79,8 @@ class _Inheritance:
                 f"{self._name} skips {_records(skipped)}, as run {memory.newer.run_id!r} is newer than this one, and "
                 "older data never overwrites newer."
             )
+        if memory and memory.sources and not earlier and (done := tables.count(matcher.matches, f"mark = {SUCCEEDED}")):
+            plan.notes.append(f"{self._name} takes over {_records(done)} that an earlier run has done.")
         self._restore_edited(matcher.matches)
         rows = f"(FROM {matcher.matches})"
         if remember and remember.removals:
@@ -98,8 +100,8 @@ class _Inheritance:
         plan, tables, remember, attempts = self._plan, self._tables, self._config.memory, ledger.attempts()
         if attempts != NO_ATTEMPTS and not remember:
             plan.variables = ledger.head.variables or plan.variables
-            cause = "Its input has been delivered again" if memory.sources else "The watermark was held back"
-            plan.notes.append(f"{cause}, so loop {self._loop.id!r} takes over earlier successes.")
+            held_back = f"The watermark was held back, so loop {self._loop.id!r} takes over earlier successes."
+            plan.notes += [] if memory.sources else [held_back]
             if ledger.head.key != memory.key:
                 attempts = self._by_new_key(attempts)
                 if not memory.newer:

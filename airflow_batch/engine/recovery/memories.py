@@ -226,13 +226,15 @@ def _forget_acknowledged(memory: Memory, ledger: Ledger, plan: LoopPlan) -> None
     if not (head.has_attempts and any(batch.has_let_go for batch in batches)):
         return
     returned = {each.id for batch in batches for each in batch.held}
-    if not memory.queue or not (returned or head.layers):
-        ledger.replace(None)
-        return
-    flags = (b"%d\n" % (item["id"] in returned) for item in plan.own_items(run.store))
-    done = f"(FROM {line_table(ledger.tables, [b''.join(flags)])} WHERE trim(decode(item), chr(10)) = '0')"
-    keys = f"(FROM {ledger.keys(plan)} SEMI JOIN {done} USING (idx))"
-    ledger.replace(f"(FROM {ledger.attempts()} ANTI JOIN {keys} USING (key))")
+    kept, last_plan = None, head.last_plan
+    if memory.queue and (returned or head.layers):
+        flags = b"".join(b"%d\n" % (item["id"] in returned) for item in plan.own_items(run.store))
+        done = f"(FROM {line_table(ledger.tables, [flags])} WHERE starts_with(decode(item), '0'))"
+        keys = f"(FROM {ledger.keys(plan)} SEMI JOIN {done} USING (idx))"
+        kept = f"(FROM {ledger.attempts()} ANTI JOIN {keys} USING (key))"
+    ledger.replace(kept)
+    head.last_plan = last_plan  # No other run has come between the plan and its redrive.
+    ledger.save()
 
 
 def release(run: StoredRun) -> None:

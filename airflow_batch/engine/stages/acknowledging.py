@@ -54,6 +54,10 @@ class AcknowledgingRunner(StageRunner):
     def verdict(self, batch: Batch) -> tuple[list[Delivery], list[Delivery]]:
         """Of a run that has succeeded: the deliveries that are done, and those that go back."""
 
+    @abstractmethod
+    def summary(self, batch: Batch) -> str:
+        """For the log: what the source has been told."""
+
     @property
     def consumer(self) -> Consumer:
         return consumer_of(self.store, self.run.pipeline, self.stage, self.source)
@@ -118,10 +122,9 @@ class AcknowledgingRunner(StageRunner):
                 f"Stage {self.stage.id!r} could not let go of what run {batch.run_id!r} has read: {explain(error)} "
                 "Nothing is lost: a redrive of that run, or the next run, finishes this first."
             ) from error
-        counts = len(batch.done) - len(refused), len(batch.held)
-        log.getChild("summary").info("Stage %r: %d acknowledged, %d given back.", self.stage.id, *counts)
+        log.getChild("summary").info("Stage %r: %s.", self.stage.id, self.summary(batch))
         if refused:
-            log.warning("%d could not be acknowledged. If they are delivered again, they will not run.", len(refused))
+            log.warning("The source has kept %d of them. If they are delivered again, they will not run.", len(refused))
         for each in batch.done if batch.owed else ():
             batch.owed.pop(each.id, None)
         batch.owed |= dict.fromkeys(refused, time.time())

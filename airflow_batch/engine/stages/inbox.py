@@ -42,6 +42,11 @@ class InboxRunner(AcknowledgingRunner, SourceRunner):
         errors = {each["path"]: each["message"] for each in failures if each["line"] == WHOLE_FILE}
         return list(self.source.deliveries(self._files(plan), errors, self.consumer.folder)), []
 
+    def summary(self, batch: Batch) -> str:
+        is_bad = [bool(each.receipt["error"]) for each in batch.done if each.receipt]
+        staying = len(batch.held) + len(batch.done) - len(is_bad)
+        return f"{is_bad.count(False):,} to the archive, {sum(is_bad):,} to quarantine, {staying:,} left in the inbox"
+
     def _frozen(self) -> set[str | None]:
         plan = self.latest_plan()
         return set(by_origin(self.source, plan)) if plan and self._has_let_go(plan) else super()._frozen()

@@ -68,6 +68,9 @@ class QueueRunner(AcknowledgingRunner):
         done = [each for each in batch.held if each.id not in failed]
         return [*batch.done, *done], [each for each in batch.held if each.id in failed]
 
+    def summary(self, batch: Batch) -> str:
+        return f"{len(batch.done):,} acknowledged, {len(batch.held):,} given back"
+
     def _kept(self) -> Report | None:
         """A redrive works on the messages that the run has, unless an edit calls for others or for their bytes."""
         taken = self.store.load(f"{self.folder}/taken.json", _Taken)
