@@ -18,7 +18,7 @@ Json = dict[str, Any]
 PARTS = (
     *("cli", "airflow", "expressions", "parsing", "wide", "prices", "xml_feed", "growth", "lists", "spilling"),
     *("tables", "slow_tables", "services", "http_limits", "http_transfers", "checkpoints", "memory", "search"),
-    *("authoring", "guards", "columns", "operators", "expand", "queues", "huge"),
+    *("authoring", "guards", "columns", "operators", "expand", "queues", "overview", "huge"),
 )
 ONLY_BY_NAME = ("huge",)
 """The parts that take too much time or disk space to run by default."""

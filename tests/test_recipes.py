@@ -247,6 +247,7 @@ def test_the_page_shows_each_recipe_as_it_is_in_dags():
         "order-batches",
         "batch-notices",
         "payout",
+        "order-alerts",
     }
     for name, text in shown.items():
         assert text == re.split("^tags: .*\n", (DAGS / f"{name}.pipeline.yaml").read_text(), flags=re.M)[1]

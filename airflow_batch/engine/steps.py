@@ -17,6 +17,7 @@ from airflow_batch.engine.recovery.claims import BusyError, check_claim
 from airflow_batch.engine.recovery.retention import apply_retention
 from airflow_batch.engine.recovery.watermarks import move_watermark
 from airflow_batch.engine.run import Run
+from airflow_batch.engine.search.index import update_index
 from airflow_batch.engine.stages.base import Capacity, RangeResult, runner_of
 from airflow_batch.engine.state.outcomes import Attempt, Outcome
 from airflow_batch.engine.state.plans import Plan
@@ -97,6 +98,7 @@ def finish(run: Run, failure: str | None = None, skipped: Collection[str] = ()) 
         attempt.end(Outcome("", error=failure))
     run.mark_ended(succeeded=not failure, watermark=watermark)
     apply_retention(run)
+    update_index(run.store, run.manifest.pipeline)
     if failure:
         raise BatchError(failure)
     return outcome.member("output", run.store)

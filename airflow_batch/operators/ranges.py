@@ -12,9 +12,11 @@ from airflow.sdk.exceptions import AirflowSkipException
 from airflow_batch.engine import steps
 from airflow_batch.engine.run import Run
 from airflow_batch.engine.runners.catch_up import note_own_task
+from airflow_batch.engine.search.index import update_index
 from airflow_batch.engine.stages.base import Capacity, RangeResult, runner_class, runner_of
 from airflow_batch.engine.stages.foreach import ForEachRunner
 from airflow_batch.engine.stages.ranged import RangedRunner
+from airflow_batch.engine.state.commits import StageCommits
 from airflow_batch.engine.state.locks import locked
 from airflow_batch.engine.status import stage_status
 from airflow_batch.engine.steps import settle
@@ -29,6 +31,7 @@ from airflow_batch.operators.base import (
     seconds_waited,
     task_states,
 )
+from airflow_batch.operators.failures import counting_failed_records
 from airflow_batch.operators.metrics import RecordMetrics, by_outcome
 from airflow_batch.operators.stage import StageTask, default_ranges, split_task_id
 from airflow_batch.operators.xcoms import PushesExactValue, received
@@ -71,6 +74,13 @@ def _split_again(run: Run, stage: Stage, context: Context) -> bool:
             raise ask_again_in()
         runner.split(_capacity(context))
         return True
+
+
+def _begun_in_this_generation(run: Run, stage: Stage) -> set[int]:
+    runner = runner_of(run, stage)
+    plan = runner.latest_plan() if isinstance(runner, RangedRunner) else None
+    ranges = StageCommits.read(run.store, plan).ranges if plan else []
+    return {number for number, state in enumerate(ranges) if state.generation == run.manifest.generation}
 
 
 class SplitOperator(StageTask):
@@ -151,17 +161,23 @@ class CollectOperator(StageTask, PushesExactValue):
 
         run, stage = self.open_stage(context)
         note_own_task(run, stage)
-        outcome = steps.collect(run, stage, _capacity(context), self._why_broken(states, context))
+        outcome = steps.collect(run, stage, _capacity(context), self._why_broken(run, stage, states, context))
         if not self.definition.is_file:
-            if not outcome.error:
-                settle(run, None)
-            run.mark_ended(succeeded=not outcome.error)
+            with counting_failed_records(context, run):
+                if not outcome.error:
+                    settle(run, None)
+                run.mark_ended(succeeded=not outcome.error)
+            update_index(run.store, run.manifest.pipeline)
         if outcome.error:
             raise BatchError(outcome.error)
         return self.output_of(run, outcome, context)
 
-    def _why_broken(self, states: dict[str, str | None], context: Context) -> str | None:
-        if not (failed := [int(name.rpartition("_")[2]) for name, state in states.items() if state in FAILED_STATES]):
+    def _why_broken(self, run: Run, stage: Stage, states: dict[str, str | None], context: Context) -> str | None:
+        failed = {int(name.rpartition("_")[2]) for name, state in states.items() if state in FAILED_STATES}
+        if failed and run.manifest.generation:
+            # A task that a clear has left out is still red from before it, and its range is now this task's to run.
+            failed &= _begun_in_this_generation(run, stage)
+        if not failed:
             return None
         reason = context["ti"].xcom_pull(ranges_task_id(self.task_id), key=ERROR_KEY, map_indexes=min(failed))
         return reason or f"Stage {self.stage_id!r} failed: see the log of its task with map index {min(failed)}."

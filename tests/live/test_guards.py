@@ -43,7 +43,7 @@ def test_a_budget_holds_over_mapped_tasks_and_a_clear_goes_on_with_a_raised_one(
     assert len((folder / "bill").read_text().split()) == 13
 
     (folder / "budget").write_text("30")
-    first.clear("each.split")
+    first.clear("each")  # The mapped tasks stay red, so the last task does their work.
     assert first.wait() == "success"
     assert first.xcom("each") == [[n, 0] for n in range(20)]
     # The first record is asked for twice, and once more if the budget stopped it between the two.
