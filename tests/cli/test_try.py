@@ -270,3 +270,9 @@ def test_it_leaves_every_server_database_file_and_the_work_store_as_they_were(tm
     assert {each["component"] for each in stages} == set(component_names()), "Add the new component above."
     assert "2 of touch, 2 of delete, 2 of insert, 2 of write, 2 of shared__in, 1 of bulk" in out
     assert ("stopped" in out, "hunter2" in out + err, "watermark  is 1," in out) == (False, False, True)
+
+
+def test_a_record_that_a_budget_stops_is_not_called_filtered(tried):
+    ask = stage("ask", "python", {"callable": "json:dumps"}, effects=False, budget=1)
+
+    assert "ask stopped the budget is spent" in tried([READ, *loop(ask, items=ALL)], "--limit", "2", status=1)

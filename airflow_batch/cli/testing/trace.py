@@ -15,7 +15,7 @@ class Step:
     began: bool = False
     """False if its `when` was false, or if it was stopped."""
     ended: bool = False
-    """A step that began and never ended is a filter that dropped its record."""
+    """A step that began and never ended has dropped its record, or has found its budget spent."""
     output: Any = None
     keeps_value: bool = False
     error: str | None = None

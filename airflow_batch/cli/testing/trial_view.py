@@ -102,6 +102,8 @@ class TrialView:
             yield "skipped", "dim", ""
         elif step.stage.loop_stages:
             yield "", "", _counts(step)
+        elif not step.ended and step.stage.spec.budget is not None:
+            yield "stopped", "yellow", "the budget is spent"
         elif not step.ended:
             yield "filtered out", "magenta", ""
         elif step.stage.placement.bulk and not step.sent:
