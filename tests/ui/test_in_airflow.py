@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import closing
 from pathlib import Path
 from urllib.parse import quote
 
@@ -10,14 +11,11 @@ import httpx
 import pytest
 from playwright.sync_api import expect
 
-from airflow_batch.engine.recovery.retention import remove
-from airflow_batch.engine.state.manifest import StoredRun
-from airflow_batch.store import open_store
 from airflow_batch.ui.dag_routes import dag_router
 from airflow_batch.ui.routes import router
 from dev.local_airflow import DagRun
 from tests.support.airflow import TestAirflow
-from tests.support.running import loop, stage
+from tests.support.running import CommandLine, loop, stage
 from tests.support.s3 import KEYS, REGION, s3_environment
 from tests.ui.conftest import PATIENCE
 
@@ -225,7 +223,7 @@ def test_a_user_sees_and_retries_only_the_dags_that_are_theirs(airflow):
     assert (found["index"], found["outcome"]) == (2, "succeeded")
 
 
-def test_from_the_batch_page_to_a_record(airflow, sign_in, s3_endpoint, use_store, monkeypatch):
+def test_from_the_batch_page_to_a_record(airflow, sign_in, s3_endpoint, tmp_path):
     by_hand, alerting = airflow.trigger("by-hand"), airflow.trigger("alerting", {"items": [0, 5, "x"]})
     airflow.request("PATCH", f"{by_hand.path}?update_mask=note", json={"note": "Mine"})
     assert (by_hand.wait(), alerting.wait()) == ("success", "failed")
@@ -251,12 +249,13 @@ def test_from_the_batch_page_to_a_record(airflow, sign_in, s3_endpoint, use_stor
     tab.get_by_role("region", name="History").get_by_role("link").click()
     expect(tab.get_by_role("region", name="Records found")).to_contain_text("ZeroDivisionError")
 
-    for name, value in s3_environment(s3_endpoint, "store").items():
-        monkeypatch.setenv(name, value)
-    use_store("s3://tab/work", "store")
-    remove(StoredRun.find(open_store(), "by-hand", by_hand.run_id))
+    with closing(CommandLine(tmp_path)) as cli:
+        cli.environment |= s3_environment(s3_endpoint, "store") | {"AIRFLOW__BATCH__WORK_STORE_CONN_ID": "store"}
+        cli("clean", "--older-than", "0s", "--work-dir", "s3://tab/work")
     page.go_back()
-    expect(tab.get_by_text("No run of this DAG has records in the work store.")).to_be_visible()
+    expect(tab.get_by_role("region", name="Runs")).to_contain_text("none stored")
+    tab.get_by_role("region", name="Runs").get_by_role("link").click()
+    expect(tab.get_by_text("This run's records have been cleaned")).to_be_visible()
 
 
 def test_a_wrong_input_is_explained(airflow):
