@@ -316,6 +316,10 @@ class RecordLoop:
                 return -1, self._take_checkpoint
             if self.window and PENDING not in self.window[0].marks:
                 return -1, self._hand_on
+        elif due and self._checkpoints:
+            # The worker at the sink takes the checkpoint next. The others would only hold it up, by queueing for the
+            # lock after each record.
+            self._set_deadline(math.inf)
         for number in reversed(range(len(self.groups))):
             groups = self.groups[number]
             if groups.passed:
@@ -376,6 +380,9 @@ class RecordLoop:
 
     def _set_due(self, moment: float) -> None:
         self._due = moment
+        self._set_deadline(moment)
+
+    def _set_deadline(self, moment: float) -> None:
         self.deadline = 0 if self.stopped or self._abandoned or self._extra_workers else moment
 
     async def _take_checkpoint(self) -> None:
