@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from urllib.parse import urlsplit
 
-from airflow_batch.components.builtin.http_request import HttpRequest
 from airflow_batch.expressions import references
 from airflow_batch.pipeline.data_flow import derives_from_watermark, own_trees, queues_of, sources_of
 from airflow_batch.pipeline.model import Pipeline, Stage
@@ -55,7 +54,7 @@ def _shared_keys(outer: Stage) -> Iterator[_Mistake]:
         senders: dict[tuple[str, str], str] = {}
         for stage in loop.loop_stages:
             is_conditional = stage.when is not None or stage.spec.accept == "only_failures"
-            if not issubclass(stage.component, HttpRequest) or is_conditional:
+            if stage.spec.component.replace("-", "_") != "http_request" or is_conditional:
                 continue
             config = stage.spec.config
             headers = headers if isinstance(headers := config.get("headers"), dict) else {}

@@ -43,10 +43,16 @@ class Sqs(Broker):
                 return
         # A FIFO queue gives no more of a group while some of it are held, so its order holds among threads too.
         with ThreadPoolExecutor(_THREADS) as pool:
-            while messages:
+            ids: set[str] = set()
+            while True:
                 yield from messages
-                limit -= len(messages)
-                counts = [min(_BATCH, limit - start) for start in range(0, min(limit, _BATCH * _THREADS), _BATCH)]
+                before = len(ids)
+                ids.update(each.id for each in messages)  # SQS may deliver one twice.
+                if (taken := len(ids)) == before:
+                    return
+                # Requests cost money, so they overlap only once the queue has shown itself to be long.
+                wanted = min(limit - taken, _BATCH * min(1 + taken // 100, _THREADS))
+                counts = [min(_BATCH, wanted - start) for start in range(0, wanted, _BATCH)]
                 messages = [each for some in pool.map(partial(self._poll, hold=hold), counts) for each in some]
 
     def peek(self, limit: int) -> Generator[Message, None, None]:
@@ -79,14 +85,13 @@ class Sqs(Broker):
 
     def _in_batches(self, request: Any, deliveries: Sequence[Delivery], **further: Any) -> list[str]:
         """Returns the ids of those that failed: a batch succeeds as a request even if all of its entries fail."""
-
-        def send(start: int) -> list[str]:
+        failed: list[str] = []
+        # One at a time, since moto, on which people try their pipelines, loses deletes that overlap.
+        for start in range(0, len(deliveries), _BATCH):
             batch = deliveries[start : start + _BATCH]
             entries = [{"Id": str(n), "ReceiptHandle": each.receipt, **further} for n, each in enumerate(batch)]
-            return [batch[int(x["Id"])].id for x in request(QueueUrl=self._url, Entries=entries).get("Failed", ())]
-
-        with ThreadPoolExecutor(_THREADS) as pool:
-            return [each for failed in pool.map(send, range(0, len(deliveries), _BATCH)) for each in failed]
+            failed += (batch[int(x["Id"])].id for x in request(QueueUrl=self._url, Entries=entries).get("Failed", ()))
+        return failed
 
 
 def _message(given: dict[str, Any]) -> Message:
