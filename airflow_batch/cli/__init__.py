@@ -12,5 +12,7 @@ def main() -> None:
 
     app = commands.application(*sys.argv[1:2])
     gc.freeze()
+    # A command imports much more while it runs, and by default every few hundred objects would set off a search.
+    gc.set_threshold(100_000)
     gc.enable()
     commands.run(app)
