@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 
 import pytest
 
@@ -70,6 +71,17 @@ def test_a_tolerant_sequential_loop_keeps_its_order_wherever_an_outage_ends(call
     result = run({"stages": stages}, tmp_path, ITEMS)
     assert result == service.answered == after.calls == sorted(result)
     assert sorted(result + [each["item"] for each in report(tmp_path)["failures"]]) == NUMBERS
+
+
+@pytest.mark.parametrize("slow", [13, 14])
+def test_a_record_that_is_slow_to_reach_the_paused_stage_is_not_overtaken(slow, tmp_path):
+    def before(value):
+        time.sleep(0.2 if value == slow else 0)  # Many probes fail in this time.
+        return value
+
+    service = Flaky(calls=20)
+    stages = loop(python("before", before, effects=False), python("call", service, **REPEATS), break_on_error=False)
+    assert run({"stages": stages}, tmp_path, ITEMS) == service.answered == sorted(service.answered)
 
 
 @pytest.mark.parametrize("parallel", [False, True])

@@ -163,8 +163,11 @@ class CircuitBreaker:
             waiter.error, waiter.is_cleared = error, False
             if waiter not in self._waiters:
                 self._waiters.append(waiter)
-            if was_probe:  # The held records may all be at fault themselves, which only a new one can show.
-                self._admits_next = waiter.loop.look_ahead(self._stage, len(self._peers(waiter)))
+            # The held records may all be at fault themselves, which only a new one can show. A sequential loop has
+            # one on its way at a time, as its waiters go on in the order in which they have come.
+            held = len(self._peers(waiter))
+            if was_probe and not (waiter.loop.is_sequential and waiter.loop.running > held):
+                self._admits_next = waiter.loop.look_ahead(self._stage, held)
             return True
 
     def _may_repeat(self, error: Exception) -> bool:
