@@ -66,8 +66,20 @@ def move(source: Location, target: Location, *, overwrite: bool = False, only: F
         _copy(file, source, target)
     file.check()  # What was added to it meanwhile must not be lost.
     with explained("remove", source.path, source.conn_id):
-        store, key = filesystem(source.path, source.conn_id)
-        store.rm_file(key)
+        _remove(source, only)
+
+
+def _remove(source: Location, only: File | None) -> None:
+    store, key = filesystem(source.path, source.conn_id)
+    if only and hasattr(store, "call_s3"):  # S3 can refuse to remove a version that has come since the last check.
+        bucket, name, _ = store.split_path(key)
+        try:
+            store.call_s3("delete_object", Bucket=bucket, Key=name, IfMatch=f'"{only.version}"')
+        except OSError:
+            only.check()
+            raise
+        return
+    store.rm_file(key)
     if not is_url(source.path):
         flush_folder(Path(source.path).parent)
 

@@ -97,6 +97,20 @@ def test_a_file_that_is_replaced_just_before_its_rename_is_put_back(disk, tmp_pa
     assert disk.files() == {"in/a.csv": b"id\n22\n"}
 
 
+@pytest.mark.slow
+def test_a_file_that_is_replaced_on_s3_just_before_its_removal_stays(s3, tmp_path, monkeypatch):
+    (bucket := InBucket(s3)).put("in/a.csv", b"id\n1\n")
+    remove = moving._remove
+
+    def late(source, only):
+        bucket.put("in/a.csv", b"id\n22\n")
+        remove(source, only)
+
+    monkeypatch.setattr(moving, "_remove", late)
+    run(reading(bucket), tmp_path)
+    assert bucket.files() == {"in/a.csv": b"id\n22\n", "done/a.csv": b"id\n1\n"}
+
+
 @pytest.mark.parametrize("next_id", ["first", "second"], ids=["resumed", "abandoned"])
 @pytest.mark.parametrize("moves", [0, 1, 3])
 def test_a_run_that_dies_while_it_archives_is_finished_by_the_next(moves, next_id, place, tmp_path, monkeypatch):
