@@ -78,7 +78,7 @@ def refusing(*refused, name="call", calls=None):
         ([], BODIES, [3]),
         ([], "{{stages.take.output[?body > `1`]}}", [3]),
         ([stage("top", "sort", {"items": MESSAGES, "by": [{"desc": "body"}]})], "{{stages.top.output[*].body}}", [3]),
-        (loop(refusing(1, name="check"), id="first", items=MESSAGES, **LENIENT), "{{stages.first.output}}", [1, 3]),
+        (loop(refusing(1, name="vet"), id="first", items=MESSAGES, **LENIENT), "{{stages.first.output}}", [1, 3]),
         ([], "{{stages.take.output[?body > `1`].body}}", [1, 2, 3, 4]),
         ([], "{{reverse(stages.take.output[*].body)}}", [1, 2, 3, 4]),
         ([], [3], []),
