@@ -97,7 +97,7 @@ def test_the_tab_is_on_our_dags_and_from_3_4_on_no_others(airflow, runs, browser
     page.close()
 
 
-def test_each_examples_page_and_form_load(airflow, runs, browser):  # noqa: F811
+def test_each_examples_page_and_form_load(airflow, browser):  # noqa: F811
     shutil.copytree(ROOT / "dags", airflow.dags, dirs_exist_ok=True, ignore=shutil.ignore_patterns("__pycache__"))
     airflow.parse()
     examples = {pipeline_name(path): load_pipeline(path) for path in find_pipelines(ROOT / "dags")}
