@@ -42,7 +42,7 @@ def in_bulk(service, **config):
     return loop(python("call", each_alone, bulk=bulk), SKIP, **{"max_failed_records": 3, "block_size": 5, **config})
 
 
-LOOPS = [sequential, parallel, pytest.param(in_bulk, marks=pytest.mark.slow)]
+LOOPS = [sequential, *(pytest.param(each, marks=pytest.mark.slow) for each in (parallel, in_bulk))]
 LINES = "".join("{broken\n" if n % 9 == 4 else f'{{"n": {n}, "pad": "abcdefghijklmnop"}}\n' for n in range(16))
 READER = {
     "stages": [stage("each", "read_file", {"path": "a.jsonl", "max_failed_records": 2})],

@@ -314,8 +314,6 @@ def test_a_person_rejects_and_then_approves(airflow, page):
 
 
 def test_the_form_takes_empty_fields_and_hides_secrets(airflow, page):
-    if version(airflow) == "3.2":
-        pytest.skip("Its form has no hidden field, and this test does not find its editor of a list.")
     fields = {
         "blank": {"type": "string", "default": ""},
         "text": {"type": "string", "default": "usual"},
@@ -335,16 +333,21 @@ def test_the_form_takes_empty_fields_and_hides_secrets(airflow, page):
     form = page.get_by_role("dialog")
     for name in ("text", "lines", "count"):
         form.locator(f":is(input, textarea)[name=element_{name}]").fill("")
-    form.locator(".view-line, .cm-line").filter(has_text=re.compile(r"^\s*2$")).first.click()
-    page.keyboard.press("End")
-    page.keyboard.type("5")
-    page.wait_for_timeout(2000)  # The editor hands its text to the form after a pause.
     (pin := form.locator("input[name=element_pin]")).fill("73519286")
-    expect(pin).to_have_attribute("type", "password")
+    if version(airflow) == "3.2":  # It has no hidden field, and fetches its editor of JSON from the internet.
+        expect(form.locator("#element_numbers")).to_have_text("Loading...")
+        numbers = [1, 2]
+    else:
+        expect(pin).to_have_attribute("type", "password")
+        form.locator(".view-line, .cm-line").filter(has_text=re.compile(r"^\s*2$")).first.click()
+        page.keyboard.press("End")
+        page.keyboard.type("5")
+        page.wait_for_timeout(2000)  # The editor hands its text to the form after a pause.
+        numbers = [1, 25]
     form.get_by_role("button", name="Trigger", exact=True).click()
 
     [run] = airflow.until("the run", lambda: runs_of(airflow, "filled"))
     assert run.wait() == "success", run.log()
-    assert run.xcom() == {"blank": "", "text": "usual", "lines": ["a"], "count": 3, "numbers": [1, 25], "pin": 73519287}
+    assert run.xcom() == {"blank": "", "text": "usual", "lines": ["a"], "count": 3, "numbers": numbers, "pin": 73519287}
     assert "The pin is ***" in run.log()
     assert "73519286" not in (airflow.home / "scheduler.log").read_text()
