@@ -121,7 +121,9 @@ class Shop(World):
         with given_variables({"shop": self.shop}):
             result = self.act(what, self.pipeline(), run_id, calm=calm)
         if result is None and not self.was_killed:
-            assert re.search("refused|last stage fails|differs in|is newer than", self.history[-1]), self.history
+            reasons = "refused|last stage fails|differs in|is newer than"
+            reasons += "|has not finished" if what == "clear" else ""  # It may leave out a task that never ran.
+            assert re.search(reasons, self.history[-1]), self.story
         if self.was_killed:  # Of the keys that the run was to change, any may have been sent.
             wanted = {row["id"]: row["value"] * self.rate for row in self.days[day - 1]}
             for key in KEYS:
@@ -130,8 +132,12 @@ class Shop(World):
                     self.known.pop((shop, key), None)
         if result and self.kind == "watermark":  # A row that comes again after a move has been updated.
             self.known = self.known if self.fails_early | self.fails_late and self.is_held_back(run_id) else {}
-        assert not self.violations, "\n".join(map(str, [*self.history, *self.violations]))
+        assert not self.violations, self.story
         return result
+
+    @property
+    def story(self):
+        return "\n".join(map(str, self.history))
 
     def is_held_back(self, run_id):
         return "stays" in StoredRun.find(self.store, "test", run_id).end().watermark
@@ -159,10 +165,10 @@ class Shop(World):
         if what != "variable":
             self.known.clear()
         if what in ("edit", "variable") and not self.go("run", self.next_day(), calm=True):
-            assert "differs in" in self.history[-1], self.history
+            assert "differs in" in self.history[-1], self.story
             self.settings |= {"on_change": "redo"} if what == "edit" else {}
             self.settings |= {"scope": "{{var.shop}}"}
-            assert self.go("run", self.next_day(), calm=True) or "the stage 'send'" in self.history[-1], self.history
+            assert self.go("run", self.next_day(), calm=True) or "the stage 'send'" in self.history[-1], self.story
         self.settings |= {"scope": "{{var.shop}}"} if what == "variable" else {}
 
 
@@ -190,7 +196,7 @@ def test_the_destination_follows_the_source(seed, tmp_path, monkeypatch):
 
     if shop.rate > 1:
         shop.settings["on_change"] = "redo"
-    assert shop.go("run", shop.next_day(), calm=True), shop.history
+    assert shop.go("run", shop.next_day(), calm=True), shop.story
     held = {key: value for (name, key), value in shop.held.items() if name == shop.shop and value is not None}
     held = held if shop.kind == "snapshot" else {key: held.get(key) for key in shop.source}
-    assert held == {key: row["value"] * shop.rate for key, row in shop.source.items()}, shop.history
+    assert held == {key: row["value"] * shop.rate for key, row in shop.source.items()}, shop.story
