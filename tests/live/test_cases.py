@@ -10,7 +10,8 @@ from tests.support.cases import CASES, check_writes, lay_out, same
 pytestmark = pytest.mark.slow
 
 # An invalid pipeline never runs, and `test_factory` covers its placeholder.
-RUNNABLE = [case for case in CASES if case.exit != 2]
+# Where the command line fails for want of an approval, Airflow waits for one, which `test_chains` covers.
+RUNNABLE = [case for case in CASES if case.exit != 2 and "--approve" not in case.mentions]
 # Airflow cannot start a task in a run whose conf holds an integer of more than 64 bits, so this input is a default.
 TOO_ODD_FOR_AIRFLOW = "data is only data"
 PATIENCE = 900
