@@ -16,11 +16,12 @@ OVERRIDES_newest := --overrides .ci/overrides-newest.txt
 run: .venv/.run  ## Start Airflow, run the tutorial, and serve until Ctrl-C
 	@PORT=$(PORT) exec $(BIN)/python -m dev.demo
 
+# Many tests wait for a scheduler or a server, so three processes keep two cores busy.
 test: .venv/.dev  ## The tests, with a running Airflow among them
-	$(BIN)/pytest -q -m "not slow" --numprocesses 2 --dist loadfile
+	$(BIN)/pytest -q -m "not slow" --numprocesses 3 --dist loadfile
 
 test-slow: .venv/.dev .venv/lineage  ## Crashes, Celery, the browser and installation
-	$(BIN)/pytest -q -m slow --numprocesses 2 --dist loadfile
+	$(BIN)/pytest -q -m slow --numprocesses 3 --dist loadfile
 
 test-versions: $(VERSIONS:%=test-on-%) test-constrained test-warehouses  ## The oldest and the newest Airflow, and its official constraints
 

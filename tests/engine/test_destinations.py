@@ -140,7 +140,7 @@ class Shop(World):
         return "\n".join(map(str, self.history))
 
     def is_held_back(self, run_id):
-        return "stays" in StoredRun.find(self.store, "test", run_id).end().watermark
+        return "records have failed" in StoredRun.find(self.store, "test", run_id).end().watermark
 
     def _run(self, store, pipeline, run_id, restart=False):
         start = datetime(2026, 1, int(run_id[4:]), tzinfo=UTC)

@@ -231,6 +231,22 @@ def rows(**times):
     return {"items": [{"status": status, "at": at} for status, at in times.items()]}
 
 
+def test_a_redrive_leaves_it_to_a_newer_run_that_has_not_reached_its_loop(tmp_path):
+    pipeline = sync(service := Service(2))
+    pipeline["stages"].insert(0, python("check", check := Service("down"), {"data": "{{input.state}}"}))
+    pipeline["stages"][1]["depends_on"] = ["check"]
+    run(pipeline, tmp_path, {"items": [1, 2], "state": "up"}, run_id="old")
+    with pytest.raises(BatchError):
+        run(pipeline, tmp_path, {"items": [1, 2, 3], "state": "down"}, run_id="new")
+    service.mend()
+    check.mend()
+
+    redrive(pipeline, tmp_path, run_id="old")
+    assert watermark(tmp_path) == 0
+    redrive(pipeline, tmp_path, run_id="new")
+    assert (service.calls, watermark(tmp_path)) == ([1, 2, 2, 3], 3)
+
+
 def test_a_row_that_changes_back_is_sent_again(tmp_path):
     pipeline = statuses(service := Service("bad"))
     run(pipeline, tmp_path, rows(bad=1, same=2, active=3), run_id="monday")

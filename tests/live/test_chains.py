@@ -1,7 +1,6 @@
 """Chains of pipelines, approvals and alerts on a running Airflow. `make test-versions` runs this on other versions."""
 
 import re
-import time
 from urllib.parse import quote
 
 import pytest
@@ -200,14 +199,23 @@ def review(**keys):
 
 
 def request_of(run):
-    """Waits until the run asks."""
+    """Waits until the run asks, and until the scheduler has seen the end of the try that asked.
+
+    If an answer came sooner, the scheduler would take that end for the death of the next try.
+    """
+
+    def has_ended():
+        log = (run.airflow.home / "scheduler.log").read_text(errors="replace")
+        ended = log.rfind(f"TaskInstance Finished: dag_id={run.dag_id}, task_id=review, run_id={run.run_id}")
+        return ended > log.rfind(f"{run.dag_id}.review {run.run_id} [scheduled]")
+
     run.airflow.until("a request", lambda: states(run)["review"] in ("awaiting_input", "deferred"))
+    run.airflow.until("the end of the try", has_ended)
     return run.get("/taskInstances/review/-1/hitlDetails")
 
 
 def answer(run, option, user="admin"):
     request_of(run)
-    time.sleep(5)  # Sooner, and a busy scheduler takes the end of the try that asked for the death of the next one.
     headers = {"Authorization": f"Bearer {run.airflow.token(user)}"}
     path, body = f"{run.path}/taskInstances/review/-1/hitlDetails", {"chosen_options": [option], "params_input": {}}
     return run.airflow.api.patch(path, json=body, headers=headers).status_code

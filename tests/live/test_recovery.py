@@ -53,8 +53,11 @@ def test_a_run_survives_a_crash_of_the_scheduler_and_its_tasks(airflow):
     impatient = {"ORPHANED_TASKS_CHECK_INTERVAL": "2", "SCHEDULER_HEALTH_CHECK_THRESHOLD": "10"}
     settings = {f"AIRFLOW__SCHEDULER__{name}": value for name, value in impatient.items()}
     airflow.spawn("scheduler", COMPONENTS["scheduler"], settings)
-
-    assert_whole(scene, most_repeated=130)
+    try:
+        assert_whole(scene, most_repeated=130)
+    finally:  # On a busy machine this scheduler would take itself for dead, and reset the tasks of later tests.
+        airflow.stop("scheduler")
+        airflow.spawn("scheduler", COMPONENTS["scheduler"])
 
 
 def test_each_kind_of_clear_repeats_no_success_until_the_whole_run_is_cleared(airflow):

@@ -69,7 +69,7 @@ def move_watermark(run: Run, value: object) -> str:
         reason = "this is a backfill"
     elif not spec.advance_on_failures and any(each.failed_records or each.inner_failures for each in outcomes):
         reason = "records have failed"
-    elif moved_by_newer_run(run) or any(plan.newer_run for plan in plans):
+    elif moved_by_newer_run(run) or any(plan.newer_run for plan in plans) or _is_pinned_by_newer_run(run, current):
         reason = "a newer run has used it"
     elif any(plan.edited for plan in plans):
         reason = "rows have been edited since they succeeded, and the next run must send them"
@@ -82,6 +82,18 @@ def move_watermark(run: Run, value: object) -> str:
         save_watermark(run.store, run.manifest.watermark_key, Watermark(value, "", _owner(run), moved, current.series))
         return f"The watermark moves from {preview(current.value)} to {preview(value)}."
     return f"The watermark stays where it is, at {preview(current.value)}, as {reason}."
+
+
+def _is_pinned_by_newer_run(run: Run, current: Watermark) -> bool:
+    """Such a run selects this one's rows again when it goes on, and needs the successes that a move would drop."""
+    # Finding newer runs reads every manifest, which only a redrive is likely enough to need.
+    return run.manifest.generation > 0 and any(
+        other.manifest.watermark_key == run.manifest.watermark_key
+        and (pinned := other.manifest.watermark) is not None
+        and pinned.revision == current.revision
+        and not ((end := other.end()) and end.succeeded)
+        for other in run.newer_runs()
+    )
 
 
 def _owner(run: Run) -> Owner:
