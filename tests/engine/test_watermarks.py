@@ -244,7 +244,7 @@ def test_a_redrive_leaves_it_to_a_newer_run_that_has_not_reached_its_loop(tmp_pa
     redrive(pipeline, tmp_path, run_id="old")
     assert watermark(tmp_path) == 0
     redrive(pipeline, tmp_path, run_id="new")
-    assert (service.calls, watermark(tmp_path)) == ([1, 2, 2, 3], 3)
+    assert (service.calls, watermark(tmp_path)) == ([2, 3], 3)
 
 
 def test_a_row_that_changes_back_is_sent_again(tmp_path):
