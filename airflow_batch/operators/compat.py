@@ -90,6 +90,14 @@ def request_as_shown(context: Context, request: Request, options: list[str]) -> 
     return Request(stored.subject, stored.body, [user.id for user in stored.assigned_users or ()])
 
 
+def skip_unexpanded(task_id: str) -> None:
+    """Skips a mapped task that will have no instances. The SDK's own way would end this task without its XCom."""
+    from airflow.sdk.execution_time import comms, task_runner
+
+    if hasattr(task_runner, "SUPERVISOR_COMMS"):
+        task_runner.SUPERVISOR_COMMS.send(comms.SkipDownstreamTasks(tasks=[task_id]))
+
+
 def files_not_ignored(folder: Path) -> Iterator[Path]:
     """The files below a folder, by Airflow's own reading of each `.airflowignore` in its bundle."""
     from airflow.sdk._shared.module_loading import find_path_from_directory

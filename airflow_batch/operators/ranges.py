@@ -31,6 +31,7 @@ from airflow_batch.operators.base import (
     seconds_waited,
     task_states,
 )
+from airflow_batch.operators.compat import skip_unexpanded
 from airflow_batch.operators.failures import counting_failed_records
 from airflow_batch.operators.metrics import RecordMetrics, by_outcome
 from airflow_batch.operators.stage import StageTask, default_ranges, split_task_id
@@ -102,13 +103,16 @@ class SplitOperator(StageTask):
             run.mark_running()
             runner = ForEachRunner(run, stage, received(self.items))
         plan = runner.split(_capacity(context))
+        labels = [each.label for each in plan.ranges]
         # The scheduler takes longer to start a task than a small source takes to read.
         if runner.is_quick(plan) and not stage.spec.airflow:
             with suppress(BatchError):  # The last task takes up what is left, meets the same error, and reports it.
                 for number in range(len(plan.ranges)):
                     _run_range(run, stage, number, context)
-            return []
-        return [each.label for each in plan.ranges]
+            labels = []
+        if not labels:  # The scheduler would take a pass of its own to find that out.
+            skip_unexpanded(ranges_task_id(self.task_id.removesuffix(split_task_id(""))))
+        return labels
 
 
 class RangeOperator(StageTask):
