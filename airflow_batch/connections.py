@@ -142,7 +142,10 @@ def _open_filesystem(scheme: str, conn_id: str | None, found: "Connection | None
     from airflow.sdk.io import get_fs, has_fs
 
     if not has_fs(scheme):
-        raise ConnectionSetupError(f"No installed Airflow provider opens {scheme}:// URLs. Install the one that does.")
+        raise ConnectionSetupError(
+            f"No installed Airflow provider opens {scheme}:// URLs. Install the one that does. "
+            "See docs/storage.md#paths."
+        )
     if scheme in _SSH_SCHEMES and not conn_id:
         raise ConnectionSetupError(
             f"An {scheme}:// URL needs conn_id: the connection with the server's host and login."

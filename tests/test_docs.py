@@ -88,10 +88,24 @@ def test_the_dag_and_the_component_in_the_python_page(tmp_path):
     assert "'double.ranges'" in output(sys.executable, "-c", "from dags.orders import orders; print(orders().task_ids)")
 
 
+def anchors(page):
+    headings = re.findall("^#+ (.*)", BLOCK.sub("", page.read_text(encoding="utf-8")), re.M)
+    return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!http)([^)#\s]*)#?([^)\s]*)\)", BLOCK.sub("", page.read_text())):
         target = page.parent / file if file else page
         assert target.exists(), file
-        headings = re.findall("^#+ (.*)", target.read_text(), re.M) if anchor else [""]
-        assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings], file
+        assert not anchor or anchor in anchors(target), f"{file}#{anchor}"
+
+
+def test_the_pages_that_messages_name_exist():
+    sources = [path for path in (ROOT / "airflow_batch").rglob("*") if path.suffix in (".py", ".js")]
+    named = {each for path in sources for each in re.findall(r"docs/([a-z-]+\.md)#?([\w-]*)", path.read_text())}
+
+    assert ("guards.md", "budgets") in named
+    for file, anchor in named:
+        assert (ROOT / "docs" / file).exists(), file
+        assert not anchor or anchor in anchors(ROOT / "docs" / file), f"{file}#{anchor}"

@@ -56,9 +56,11 @@ def test_it_runs_the_tutorial_on_loopback_and_stops_all_that_it_started(tmp_path
     assert [child for child in started if child.is_running() and child.status() != psutil.STATUS_ZOMBIE] == []
 
 
-def test_the_wheel_holds_the_whole_package_and_nothing_else(tmp_path):
+def test_the_wheel_holds_the_whole_package_and_the_manual_and_nothing_else(tmp_path):
     shutil.copytree(ROOT / "airflow_batch", tmp_path / "airflow_batch", ignore=shutil.ignore_patterns("__pycache__"))
     expected = {path.relative_to(tmp_path).as_posix() for path in tmp_path.rglob("*") if path.is_file()}
+    expected |= {f"airflow_batch/docs/{page.name}" for page in (ROOT / "docs").glob("*.md")}
+    shutil.copytree(ROOT / "docs", tmp_path / "docs")
     for name in ("pyproject.toml", "setup.py", "README.md"):
         shutil.copy(ROOT / name, tmp_path)
 
@@ -67,3 +69,9 @@ def test_the_wheel_holds_the_whole_package_and_nothing_else(tmp_path):
 
     with zipfile.ZipFile(next(tmp_path.glob("dist/*.whl"))) as wheel:
         assert {name for name in wheel.namelist() if ".dist-info/" not in name} == expected
+        wheel.extractall(installed := tmp_path / "installed")
+
+    command = [sys.executable, "-c", "from airflow_batch.cli import main; main()", "docs"]
+    listing = subprocess.run(command, cwd=installed, capture_output=True, text=True, check=True).stdout
+    assert "State across runs" in listing
+    assert str(installed / "airflow_batch" / "docs") in listing

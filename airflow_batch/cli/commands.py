@@ -23,6 +23,7 @@ _COMMANDS = {
     "init": ("authoring", "init"),
     "schema": ("authoring", "schema"),
     "components": ("authoring", "components"),
+    "docs": ("manual", "docs"),
     "watermark": ("upkeep", "watermark"),
     "forget": ("upkeep", "forget"),
     "clean": ("upkeep", "clean"),
@@ -48,6 +49,7 @@ def application(wanted: str = "") -> typer.Typer:
     """With the `wanted` command alone, which spares importing the others; or with all, if there is no such command."""
     app = typer.Typer(
         help="Per-record batch processing for Apache Airflow, from a JSON or YAML file.",
+        epilog="Where a message says to see docs/PAGE.md, `airflow-batch docs PAGE` prints that page.",
         callback=_options,
         no_args_is_help=True,
         add_completion=False,

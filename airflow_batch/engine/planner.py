@@ -34,7 +34,7 @@ def plan_redrive(run: StoredRun, stage_ids: Iterable[str], *, has_succeeded: boo
         has_succeeded = bool((end := run.end()) and end.succeeded)
     if final and has_succeeded:
         reason = f"Loop {final[0]!r} sets variables, so its failed records cannot run again out of their order."
-        return RedrivePlan([], f"{reason} Start the whole run afresh instead.")
+        return RedrivePlan([], f"{reason} Start the whole run afresh instead. See docs/recovery.md#redrives.")
     if unsettled and (overtaken := why_overtaken(run)):
         return RedrivePlan([], overtaken)
     for stage_id in unsettled:

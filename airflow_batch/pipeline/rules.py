@@ -76,8 +76,9 @@ def _own_keys(stage: StageNode) -> Iterator[Violation]:
 def _outside_loops(stage: StageNode) -> Iterator[Violation]:
     advice = "Move it to one of this loop's loop_stages." if stage.is_loop else _PUT_IN_LOOP
     if isinstance(stage.spec.rate_limit, str) or (stage.spec.rate_limit and stage.is_loop):
-        shared = "" if stage.is_loop else ' Or share a rate: {"rate": "20/s", "shared": NAME}. See docs/guards.md.'
-        yield ("rate_limit",), "This `rate_limit` is only for a loop's stages.", advice + shared
+        shared = "" if stage.is_loop else ' Or share a rate: {"rate": "20/s", "shared": NAME}.'
+        message = "This `rate_limit` is only for a loop's stages."
+        yield ("rate_limit",), message, f"{advice}{shared} See docs/guards.md#rates."
     for key in ("accept", "bulk", "into", "budget"):
         if getattr(stage.spec, key) != ("no_failures" if key == "accept" else None):
             yield (key,), f"`{key}` is only for a loop's stages.", advice

@@ -62,7 +62,8 @@ def _shared_keys(outer: Stage) -> Iterator[_Mistake]:
                 call = _service(config), "".join(str(value).split())
                 if (first := senders.setdefault(call, stage.id)) != stage.id:
                     message = f"Stage {first!r} sends the same Idempotency-Key to the same service."
-                    yield stage, "headers", message, f'Tell them apart, as in "{value}-{stage.id}".'
+                    advice = f'Tell them apart, as in "{value}-{stage.id}". See docs/recovery.md#effects.'
+                    yield stage, "headers", message, advice
 
 
 def _service(config: dict[str, object]) -> str:

@@ -41,7 +41,8 @@ def open_store(location: str | None = None, *, create: bool = False, upgrades: b
     elif stamp is not None and stamp.version > FORMAT_VERSION:
         raise BatchError(
             f"The work store {store.location} has format {stamp.version}, and this release of airflow-batch reads "
-            f"up to format {FORMAT_VERSION}. Upgrade airflow-batch, or point [batch] work_store elsewhere."
+            f"up to format {FORMAT_VERSION}. Upgrade airflow-batch, or point [batch] work_store elsewhere. "
+            "See docs/work-store.md."
         )
     return store
 

@@ -88,6 +88,15 @@ def test_components(command):
     assert "Did you mean 'filter'?" in command("components", "fliter", status=2)
 
 
+@pytest.mark.parametrize("name", ["memory", "docs/memory.md", "docs/memory.md.", "docs/memory.md#keys."])
+def test_docs_prints_a_page_as_a_message_names_it(command, name):
+    assert (DOCS / "memory.md").read_text(encoding="utf-8").strip() == command("docs", name).strip()
+
+
+def test_docs_suggests_a_page(command):
+    assert "Did you mean 'guards'?" in command("docs", "gaurds", status=2)
+
+
 def test_the_generated_docs_are_current():
     for name, text in pages().items():
         assert (DOCS / name).read_text(encoding="utf-8") == text, "Run: python -m airflow_batch.cli.reference docs"

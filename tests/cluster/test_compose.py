@@ -65,7 +65,8 @@ def test_secrets_reach_neither_git_nor_the_image():
     assert ".env" in (ROOT / "docker" / ".gitignore").read_text().split()
     rules = [line for line in (ROOT / ".dockerignore").read_text().splitlines() if not line.startswith("#")]
     assert rules[0] == "*"
-    assert {rule[1:] for rule in rules if rule.startswith("!")} == {"README.md", "airflow_batch", "pyproject.toml"}
+    admitted = {rule[1:] for rule in rules if rule.startswith("!")}
+    assert admitted == {"README.md", "airflow_batch", "docs/*.md", "pyproject.toml", "setup.py"}
 
 
 @pytest.mark.parametrize("name", SECRETS)

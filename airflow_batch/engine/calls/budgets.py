@@ -85,7 +85,7 @@ class Budget(LeaseHolder[BudgetLease]):
         if self._spent + self._spent_elsewhere >= self._limit:
             self.refuse(
                 f"has spent its budget: {self.spending}. The remaining records are unprocessed. "
-                "To go on, raise the budget and redrive; what was spent still counts."
+                "To go on, raise the budget and redrive; what was spent still counts. See docs/guards.md#budgets."
             )
         if self.refusal:
             raise BudgetError(self.refusal)

@@ -144,7 +144,8 @@ class Attempt:
         if problem and self._budget:
             self._budget.refuse(
                 f"cannot keep to its budget, as a call's `cost` {problem}. Correct it and redrive; where an answer "
-                f"may state no cost, use not_null(..., 0). The output was {preview(output, 400)}"
+                f"may state no cost, use not_null(..., 0). See docs/guards.md#budgets. "
+                f"The output was {preview(output, 400)}"
             )
 
 

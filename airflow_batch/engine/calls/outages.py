@@ -23,7 +23,7 @@ FAILURES_IN_A_ROW = 3
 """So many records must fail, with no answer between, before the service counts as down."""
 _MAY_HAVE_ARRIVED = (
     "The request may have arrived, so it was not sent again. With an Idempotency-Key header or a `retry`, the loop "
-    "would pause until the service is back."
+    "would pause until the service is back. See docs/failures.md#outages."
 )
 
 
@@ -261,7 +261,8 @@ class CircuitBreaker:
             reason = "stayed down" if self._has_answered else "has not answered in this run, and was tried"
             raise OutageError(
                 f"The service of {self._stage.id!r} {reason} for {self._patience:g} s. The remaining records are "
-                f"unprocessed, and a redrive runs them. The last error: {self._last_error}"
+                f"unprocessed, and a redrive runs them. See docs/failures.md#outages. "
+                f"The last error: {self._last_error}"
             )
         is_alone = self._failures < FAILURES_IN_A_ROW and not getattr(waiter.error, "unreachable", False)
         if waiter.error and is_alone and paused > self._policy.limits.lone_record_seconds and not self._is_probing:

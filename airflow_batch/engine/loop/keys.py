@@ -19,7 +19,8 @@ class DuplicateKeyError(BatchError):
     def of(cls, key: Any, first: int, second: int) -> "DuplicateKeyError":
         return cls(
             f"Records {first} and {second} have the same key, {preview(key)}. "
-            "Add to the `key` what tells them apart, or keep one of each with a `distinct` stage."
+            "Add to the `key` what tells them apart, or keep one of each with a `distinct` stage. "
+            "See docs/memory.md#keys."
         )
 
 

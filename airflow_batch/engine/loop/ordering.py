@@ -66,7 +66,8 @@ class KeyOrder:
         index, block, self._running[index] = heapq.heappop(self._ready)
         if (failed := self._failed.get(self._running[index])) is not None:
             error = BlockedError(
-                f"Record {failed} has the same ordered_by value and has failed, so this one was not run."
+                f"Record {failed} has the same ordered_by value and has failed, so this one was not run. "
+                "See docs/memory.md#order."
             )
             block.rejected.setdefault(index - block.start, error)
         return block, index - block.start

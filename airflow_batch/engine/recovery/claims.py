@@ -55,7 +55,7 @@ def running_locally(store: Store, pipeline: Pipeline, run_id: str) -> Iterator[N
             if _seems_to_run_on_airflow(stored):
                 raise BusyError(
                     f"Run {run_id!r} is under way in Airflow. If it was stopped there, try again once it has been "
-                    f"quiet for {QUIET_SECONDS / 60:g} minutes."
+                    f"quiet for {QUIET_SECONDS / 60:g} minutes. See docs/memory.md#one-run-at-a-time."
                 )
         if hands_on_state(pipeline):
             owner = store.load(key := f"claims/{key_part(pipeline.name)}/file.json", str)
@@ -98,7 +98,7 @@ def claim(run: StoredRun, resource: str, what: str, is_running: IsRunning | None
         if holder and _is_under_way(store, manifest.pipeline, holder, is_running):
             raise BusyError(
                 f"Run {holder.run_id!r} is under way and uses the same {what}, so both would do the same records. "
-                "Run this one again once that one has ended."
+                "Run this one again once that one has ended. See docs/memory.md#one-run-at-a-time."
             )
         if holder and (earlier := StoredRun.find(store, manifest.pipeline, holder.run_id)) and not earlier.end():
             store.save(_lost_key(earlier), manifest.run_id, durable=True)
@@ -114,7 +114,7 @@ def check_claim(run: Run) -> None:
     if hands_on_state(run.pipeline) and (taker := run.store.load(_lost_key(run), str)):
         raise BusyError(
             f"Run {taker!r} has taken over this run's watermark, memory or source while this one was silent, so this "
-            "one stops. Redrive it once that run has ended."
+            "one stops. Redrive it once that run has ended. See docs/memory.md#one-run-at-a-time."
         )
 
 
@@ -156,5 +156,6 @@ def _check_same_file(path: str | None, pipeline: Pipeline, what: str) -> None:
     if path and Path(path).exists() and not Path(path).samefile(pipeline.path):
         raise BusyError(
             f"{path} has the same name, {pipeline.name!r}, and has used this work store. The two would share their "
-            f"{what}. Give this file a `name` of its own, or use another --work-dir."
+            f"{what}. Give this file a `name` of its own, or use another --work-dir. "
+            "See docs/memory.md#one-run-at-a-time."
         )

@@ -66,5 +66,6 @@ def supervised(run_range: Callable[[Supervision], _T], bounds: Range) -> _T:
                     culprits[in_flight.pop()] = CrashError(f"This record killed its process twice. {crash}")
                 elif (unexplained := unexplained + 1) == _MOST_UNEXPLAINED_DEATHS:
                     raise CrashError(
-                        f"{crash} No record was at fault, so look at the handlers' hooks and imports."
+                        f"{crash} No record was at fault, so look at the handlers' hooks and imports. "
+                        "See docs/failures.md#crashes."
                     ) from None

@@ -72,7 +72,8 @@ def with_kept_pieces(
             if edited or number not in stored:
                 raise BatchError(
                     f"{origin} has been moved or rewritten since this run read it, and the stage must now read its "
-                    "files again. Put that file back as it was, or restart the run to go on without its records."
+                    "files again. Put that file back as it was, or restart the run to go on without its records. "
+                    "See docs/recovery.md#redrives."
                 )
             pieces.append((piece, stored[number]))
     places = {origin: place for place, origin in enumerate(by_origin(source, previous))}

@@ -101,7 +101,8 @@ class Pages:
             self._params = self._params | lead
         if problem := self._problem(request):
             raise HttpPagingError(
-                f"paginate.next of page {self.number} {problem}. It must yield null on the last page."
+                f"paginate.next of page {self.number} {problem}. It must yield null on the last page. "
+                "See docs/http.md#pages."
             )
         self._is_scrolling = self._identity(request) == self._identity(self._request)
         self._check_for_loss()
@@ -129,7 +130,7 @@ class Pages:
             if self._answers[answer] > most and (name == "items" or ids[:1] != ids[1:2] or len(ids) == 1):
                 raise HttpPagingError(
                     f"paginate.next of page {self.number - 1} leads back to a page that has been read. "
-                    "It must yield null on the last page."
+                    "It must yield null on the last page. See docs/http.md#pages."
                 )
 
     def _note_lost_answer(self) -> None:

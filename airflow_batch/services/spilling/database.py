@@ -57,7 +57,8 @@ def database(memory: int | None = None, threads: int | None = None) -> Iterator[
                 raise SpillError.because(reason.rpartition(": ")[2]) from None
             if "Out of Memory Error" in reason:
                 raise SpillMemoryError(
-                    f"This list cannot be handled in {memory // MB} MB. Raise [batch] spill_memory_mb."
+                    f"This list cannot be handled in {memory // MB} MB. Raise [batch] spill_memory_mb. "
+                    "See docs/lists.md#memory-and-disk."
                 ) from None
             raise
 

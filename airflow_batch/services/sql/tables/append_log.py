@@ -60,7 +60,7 @@ class AppendLog:
                 if not sa.inspect(transaction.connection).has_table(RECEIPTS, self._receipts.schema):
                     raise SqlError(
                         f"An append keeps its receipts in the table {self._receipts.fullname}, so that it adds no row "
-                        f"twice, and that table cannot be created: {error}"
+                        f"twice, and that table cannot be created (see docs/databases.md#appending-once): {error}"
                     ) from None
 
     def forget(self) -> None:

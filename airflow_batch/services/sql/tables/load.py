@@ -175,7 +175,7 @@ class Load(Generic[Failures]):
                     raise
                 raise TableError(
                     f"The column {column.name!r} of {self.table} was made for whole numbers and must now hold "
-                    f"decimals, but it cannot be altered: {error}"
+                    f"decimals, but it cannot be altered (see docs/databases.md#types): {error}"
                 ) from None
             log.info("Widened the column %r of %s to %s.", column.name, self.table, table.widened_type)
         return table.existing_columns() or []
