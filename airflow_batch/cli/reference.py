@@ -14,6 +14,7 @@ from pydantic import BaseModel
 
 from airflow_batch.components.base import Expression, Verbatim
 from airflow_batch.expressions import FUNCTIONS
+from airflow_batch.expressions.functions.declaration import Function
 from airflow_batch.pipeline.configs import defaults_to_current, mark_of
 from airflow_batch.pipeline.descriptions import descriptions
 from airflow_batch.pipeline.json_schema import config_models, model_schema
@@ -103,14 +104,18 @@ def _type_name(schema: Mapping[str, Any]) -> str:
 
 
 def _function_sections() -> Iterator[str]:
-    for title, standard in (("Added by airflow-batch", False), ("Standard JMESPath", True)):
-        rows = []
-        for _, function in sorted(FUNCTIONS.items()):
-            if function.standard == standard:
-                examples = [f"{_span(text)} gives {_span(_compact(result))}" for text, result in function.examples]
-                rows.append((_span(function.signature), function.doc, "<br>".join(examples)))
-        yield f"## {title}"
-        yield _table(("Function", "Meaning", "Examples"), rows)
+    functions = [function for _, function in sorted(FUNCTIONS.items())]
+    yield "## Added by airflow-batch"
+    yield "\n".join(_function_item(each, each.examples) for each in functions if not each.standard)
+    yield "## Standard JMESPath"
+    yield "[The specification](https://jmespath.org/specification.html) has examples of these."
+    yield "\n".join(_function_item(each, ()) for each in functions if each.standard)
+
+
+def _function_item(function: Function, examples: Iterable[tuple[str, Any]]) -> str:
+    lines = [f"- {_span(function.signature)}: {' '.join(function.doc.split())}"]
+    lines += [f"{_span(text)} gives {_span(_compact(result))}." for text, result in examples]
+    return "\n  ".join(lines)
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

@@ -34,7 +34,7 @@ def _partial_lists(pipeline: Pipeline, stage: Stage) -> Iterator[_Mistake]:
             yield stage, key, message, f"Read the whole source without the watermark, {otherwise}"
         for queue in queues_of(pipeline, stage.trees[key]):
             message = f"{lead} the list derives from the messages of {queue.id!r}, and so holds only one batch."
-            yield stage, key, message, f"Add to what is there instead, {otherwise}"
+            yield stage, key, message, f"Add to what is there instead (see docs/queues.md), {otherwise}"
         sources = sources_of(pipeline, [stage.trees[key]])
         trees = [
             stage.trees[key],

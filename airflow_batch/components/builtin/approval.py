@@ -53,8 +53,7 @@ def _escaped(value: Any) -> str:
 class Approval(Component):
     """Waits until a person has approved, in Airflow's Required Actions. It holds no worker meanwhile.
 
-    Its output is `{"by": ..., "at": ...}`. A rejection, or the stage's `timeout`, fails it. On the command line, it
-    fails unless `--approve ID` is given.
+    Its output is `{"by": ..., "at": ...}`. A rejection, or the stage's `timeout`, fails it.
     """
 
     subject: str = Field(min_length=1)

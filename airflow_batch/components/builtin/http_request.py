@@ -49,10 +49,7 @@ class HttpRequest(Component):
     The output is `{status_code, headers, body}`, with header names in lower case and a JSON body parsed. With
     `paginate`, it is one list of the items of all pages.
 
-    Status 200 is an error too if the body has `"ok": false` or GraphQL's `errors`, unless the stage has `expect`.
-
-    A server that pushes back, as with status 429, slows the stage to its pace. Unless the stage has its own `retry`,
-    a call that is safe to repeat gets 3 attempts on 502, 503, 504 and connection errors.
+    docs/http.md has the rules for logins, errors, retries and servers that push back.
     """
 
     url: Annotated[str, Joined(join_url)] = ""
