@@ -42,7 +42,7 @@ def keywords_for(kind: type[BaseOperator], args: Mapping[str, Any]) -> dict[str,
         if isinstance(value := keywords.get(name), str | int | float | dict):
             try:
                 keywords[name] = convert(value)
-            except (TypeError, ValueError) as error:
+            except (TypeError, ValueError, OverflowError) as error:
                 raise BatchError(f"args.{name}: {error}") from None
     return keywords
 
@@ -60,7 +60,7 @@ def _converters(kind: type[BaseOperator]) -> dict[str, Callable[[Any], Any]]:
 
 
 def _unless_taken(convert: Callable[[Any], Any], types: set[str]) -> Callable[[Any], Any]:
-    """A number stays one where the class takes numbers too, as its unit there may not be the second."""
+    """`convert`, except for a value whose type the class takes as it is. A number there need not mean seconds."""
     takes_text, takes_numbers = "str" in types, bool(types & {"int", "float"})
     return lambda value: value if (takes_text if isinstance(value, str) else takes_numbers) else convert(value)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from airflow.sdk import DAG, BaseOperator, XComArg
 
-from airflow_batch.errors import did_you_mean
+from airflow_batch.errors import BatchError, did_you_mean
 from airflow_batch.expressions import has_template, parse_template, references
 from airflow_batch.services.operators.arguments import keywords_for, parameters_of
 
@@ -52,7 +52,10 @@ _OF_A_TASK = set(inspect.signature(BaseOperator.__init__).parameters) - {"task_i
 
 
 def problems_of(kind: Any, args: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-    """Each a key of the stage's config and a message. The `args` are as written, with their templates."""
+    """The mistakes in an `operator` stage, each as a key of its config and a message.
+
+    The `args` are as written, with their templates.
+    """
     if not (isinstance(kind, type) and issubclass(kind, BaseOperator)):
         yield "class", "This is not an operator's class. A `python` stage calls a function, or a hook's `method`."
     elif reason := next((_REFUSED[name] for name in _base_names(kind) if name in _REFUSED), None):
@@ -67,7 +70,7 @@ def needs_airflow(kind: type[BaseOperator]) -> bool:
 
 
 def reads_data(written: Any) -> bool:
-    """`{{ '{{' }}` is a template too, but only a way to write braces."""
+    """Whether a value has a template that reads anything. `{{ '{{' }}` does not, as it only writes braces."""
     return has_template(written) and any(True for _ in references(parse_template(written)))
 
 
@@ -103,12 +106,13 @@ def _argument_problems(kind: type[BaseOperator], args: Mapping[str, Any]) -> Ite
 
 
 def _construction_problems(kind: type[BaseOperator], args: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-    """Only the constructors know for sure what they take, so the operator is built once, as a DAG's file would."""
+    """What the class's constructors refuse. Only they know what they take, so the operator is built once."""
     templates = {name: written for name, written in args.items() if has_template(written)}
     try:
         keywords = keywords_for(kind, {name: value for name, value in args.items() if name not in templates})
-    except Exception as error:
-        yield tuple(str(error).split(": ", 1))  # type: ignore[misc]
+    except BatchError as error:
+        key, _, message = str(error).partition(": ")
+        yield key, message
         return
     try:
         with warnings.catch_warnings(action="ignore"):

@@ -270,6 +270,7 @@ STANDARD = "airflow.providers.standard"
         (f"{STANDARD}.sensors.bash:BashSensor", {"bash_command": ITEM}, "Pass the value in `env`."),
         (SQL.replace("ExecuteQuery", "TableCheck"), {"table": ITEM, "checks": {}}, "args.table: This is run as code"),
         (f"{STANDARD}.sensors.time_delta:TimeDeltaSensor", {"delta": "soon"}, "args.delta: 'soon' is not a duration"),
+        (f"{STANDARD}.sensors.time_delta:TimeDeltaSensor", {"delta": "200000000w"}, "args.delta: days="),
         (f"{STANDARD}.operators.latest_only:LatestOnlyOperator", {}, "it chooses which tasks of its DAG run"),
         (f"{STANDARD}.operators.hitl:HITLEntryOperator", {}, "one request to a person"),
         (f"{STANDARD}.hooks.subprocess:SubprocessHook", {}, "This is not an operator's class."),
