@@ -16,7 +16,10 @@ _PRESETS_AS_CRON = {"@quarterly": "0 0 1 */3 *"}
 
 
 def schedule_at(logical_date: str | None, pipeline: Pipeline, events: Sequence[Any] = ()) -> Schedule:
-    """As for a scheduled run, the data interval starts at the logical date and ends when the next run's would start."""
+    """The dates and events of a run on the command line.
+
+    As for a scheduled run, the data interval starts at the logical date, and ends where the next run's would start.
+    """
     started_by = tuple(map(_event, events))
     if logical_date is None:
         return Schedule(events=started_by)

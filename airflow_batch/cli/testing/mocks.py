@@ -21,6 +21,8 @@ class UnmockedError(BatchError):
 
 
 class Mocks:
+    """The mocks of one test, with the calls that they have answered."""
+
     def __init__(self, by_stage: Mapping[str, list[Mock]], on_call: Callable[[Stage, Any], None] | None = None) -> None:
         self._by_stage, self._on_call = by_stage, on_call
         self._uses = Counter[tuple[str, int]]()
@@ -33,7 +35,7 @@ class Mocks:
         return stage.id in self._by_stage or not self._by_stage.keys().isdisjoint(stage.included_by)
 
     def mocked(self, stage: Stage) -> StandIn:
-        """For a stage that the mocks cover. That of an included file is skipped if the whole include is mocked."""
+        """The stand-in for a stage that the mocks cover. A stage of an include that is mocked whole is skipped."""
         if not self._by_stage.keys().isdisjoint(stage.included_by):
             return StandIn(lambda context: Call(str, literal(None)), is_skipped=True)
         mocks = self._by_stage[stage.id]
@@ -57,7 +59,7 @@ class Mocks:
         return StandIn(lambda context: Call(call, argument, per_record=per_record), reads=[argument], is_paced=False)
 
     def refusing(self, stage: Stage) -> StandIn:
-        """For a stage that has no mock, and that must not be called."""
+        """The stand-in for a stage that has no mock, and that must not be called."""
 
         def call(argument: Any) -> Any:
             raise self.refusal(f"Stage {stage.id!r} reaches another system, and has no mock.")
@@ -92,7 +94,7 @@ def reported(stage: Stage, output: Any) -> Any:
 
 
 def _error_class(name: str) -> type[Exception]:
-    """One of that name, for `retry.on` and `failures`. It is transient if Python's own class of that name is."""
+    """An error class with a mock's `error_type` as its name. It is transient if Python's class of that name is."""
     own = getattr(builtins, name, None)
     is_transient = isinstance(own, type) and issubclass(own, ConnectionError | TimeoutError)
     return type(name, (BatchError, own) if is_transient else (BatchError,), {})  # type: ignore[arg-type]

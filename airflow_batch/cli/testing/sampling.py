@@ -23,7 +23,7 @@ from airflow_batch.values import LazyList, decode_lines
 def peeked(
     store: Store, pipeline: Pipeline, stage: Stage, limit: int, on_cut: Callable[[], None]
 ) -> Callable[[StageContext], Operation]:
-    """What stands in for a source of messages, which all stay where they are."""
+    """A stand-in for the `bind` of a source of messages, which shows up to `limit` of them and takes none."""
 
     def bind(context: StageContext) -> Operation:
         def peek(config: Any) -> Report:
@@ -43,7 +43,7 @@ def peeked(
 
 
 def sampled(stage: Stage, limit: int, on_cut: Callable[[], None]) -> Callable[[StageContext], Operation]:
-    """What stands in for the component's `bind`."""
+    """A stand-in for the component's `bind`, whose call stops after `limit` items and then calls `on_cut`."""
 
     def bind(context: StageContext) -> Operation:
         def read(config: Any) -> Report:
@@ -83,6 +83,8 @@ class _EnoughError(Exception):
 
 
 class _ShortList:
+    """A list writer that raises `_EnoughError` when it is given more than `limit` items."""
+
     def __init__(self, writer: ListWriter, limit: int) -> None:
         self._writer, self._left, self.is_cut = writer, limit, False
 
@@ -102,7 +104,7 @@ class _ShortList:
 
 
 class _Sampler:
-    """For a stage whose calls are made one at a time, and whose output is the list that it writes."""
+    """Cuts short the list that a component writes as its output. The stage's calls must be made one at a time."""
 
     def __init__(self, new_list: Callable[[], ListWriter], limit: int, on_cut: Callable[[], None]) -> None:
         self._new_list, self._limit, self._on_cut = new_list, limit, on_cut

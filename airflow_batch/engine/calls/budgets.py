@@ -21,17 +21,21 @@ _ZERO = Decimal(0)
 _ENDED = "-spent-"
 """A task that ends leaves an empty file, whose name has its sum after this. One listing then covers all such tasks."""
 _PORTIONS = 50
-"""A portion is at most this part of the budget, besides what calls in flight are likely to cost."""
+"""A portion is at most the budget divided by this, plus what the calls in flight are likely to cost."""
 _SMALLEST_PORTIONS = 1000
 
 
 class BudgetLease(Lease):
+    """What one task has spent of a budget, and how much it has set aside."""
+
     spent: Decimal
     claimed: Decimal
-    """What it has spent, and its portion."""
+    """The sum of `spent` and the portion that the task may still spend."""
 
 
 class Budget(LeaseHolder[BudgetLease]):
+    """One task's view of a stage's budget. Without a store, the task has the whole budget to itself."""
+
     is_durable = True
 
     def __init__(self, stage: Stage, store: Store | None = None, loop_folder: str = "") -> None:
@@ -56,12 +60,15 @@ class Budget(LeaseHolder[BudgetLease]):
         return Spending(spent, limit, self._counts_calls)
 
     def allows_call(self) -> bool:
-        """False while a portion is awaited. Raises `BudgetError` once the budget is spent."""
+        """Whether a call may start, which it may not while the task waits for a portion.
+
+        Raises `BudgetError` once the budget is spent.
+        """
         with self._lock:
             return self._allows_call()
 
     def take(self) -> bool:
-        """The same, and counts the call if it is allowed."""
+        """Like `allows_call`, but also counts a call that is allowed."""
         with self._lock:
             if (is_allowed := self._allows_call()) and self._counts_calls:
                 self._spent += 1
@@ -78,6 +85,7 @@ class Budget(LeaseHolder[BudgetLease]):
             self._in_flight += count
 
     def refuse(self, reason: str) -> None:
+        """Stops all further calls. The first `reason` is kept, and continues a sentence that starts with the stage."""
         self.refusal = self.refusal or f"Stage {self._stage_id!r} {reason}"
 
     def _allows_call(self) -> bool:
@@ -100,7 +108,10 @@ class Budget(LeaseHolder[BudgetLease]):
         return leases
 
     def _propose(self) -> BudgetLease:
-        """A portion lasts for about two renewals. Towards the end it shrinks, so that little lies unused."""
+        """The task's next lease, whose portion lasts for about two renewals.
+
+        Portions shrink towards the end of the budget, so that little of it lies unused.
+        """
         free = max(self._limit - self._claimed_elsewhere - self._spent, _ZERO)
         portion = min(2 * (self._spent - self._spent_before), self._limit / _PORTIONS)
         portion = min(portion + self._likely_in_flight(), free / (2 * self._tasks))
@@ -116,6 +127,10 @@ class Budget(LeaseHolder[BudgetLease]):
         return self._in_flight * self._spent / self._answers if self._answers else _ZERO
 
     def _settle(self, alive: dict[str, BudgetLease], dead: dict[str, BudgetLease]) -> bool:
+        """Grants as much of the proposal as the other tasks' leases leave free.
+
+        Returns whether a call is waiting for what another task has claimed but not yet spent.
+        """
         gone = self._ended + _claimed(dead.values())
         self._spent_elsewhere = gone + sum(lease.spent for lease in alive.values())
         self._claimed_elsewhere, self._tasks = gone + _claimed(alive.values()), len(alive) + 1

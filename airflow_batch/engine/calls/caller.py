@@ -15,6 +15,8 @@ from airflow_batch.retries import RetryPolicy, with_retries
 
 
 class Caller:
+    """Makes the calls of one stage in one task."""
+
     def __init__(
         self,
         stage: Stage,

@@ -18,7 +18,10 @@ _ORIGIN = re.compile(r"\w+://[^/?#]+")
 
 
 class Contacts:
-    """The services of one loop's stages. It is made on the main thread, as it may ask Airflow for connections."""
+    """Notes in the work store which services of one loop's stages have ever answered.
+
+    Make it on the main thread, as it may ask Airflow for connections.
+    """
 
     def __init__(self, store: Store, pipeline: str, loop: Stage, scope: Scope) -> None:
         self._store = store
@@ -50,7 +53,7 @@ def _address(stage: Stage, scope: Scope) -> Any:
 
 
 def _stand_in(pipeline: str, stage: Stage) -> list[str]:
-    """What stands for an address that is not known, such as a handler's. Any edit may have changed that."""
+    """Names a service whose address is unknown, such as a handler's, by its config, which any edit changes."""
     return [pipeline, stage.id, repr(stage.spec.config)]
 
 

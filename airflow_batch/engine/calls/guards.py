@@ -21,10 +21,11 @@ FIRST_ATTEMPT = {"number": 1, "error": None}
 
 @dataclass(frozen=True)
 class GuardedCall(Call):
-    """A call whose `argument` is an object, which the caller takes apart.
+    """A call of a stage that has guards, or whose config reads `attempt`.
 
-    `first` is the function's argument for the first attempt, and `again` a formula of `attempt` for later ones, or
-    null if they are the same. `guards` is a formula of `{attempt, records}` that gives the stage's `guards`.
+    Its `argument` is an object of three members, which `Attempt` takes apart. `first` is the function's argument for
+    the first attempt. `again` computes the argument of a later one from `attempt`, or is null if that is the same.
+    `guards` computes the stage's checks and cost from `{attempt, records}`.
     """
 
 
@@ -64,7 +65,10 @@ def failed_expectation(checks: Any, output: Any, stats: Any) -> ExpectationError
 
 
 def check_report(stage: Stage, scope_of: Callable[[list[Tree | None]], Scope], report: dict[str, Any]) -> str | None:
-    """Checks the outcome of a loop or a reader outside loops. If it fails, it loses its output, and this says why."""
+    """Checks the outcome of a loop or a reader that is in no loop.
+
+    If a check fails, this sets the report's output to null and returns the reason.
+    """
     if stage.guards is None:
         return None
     checks = evaluate(checks_of(stage, scope_of([stage.guards])))
@@ -115,6 +119,7 @@ class Attempt:
         self._has_parts = False
 
     def check_part(self, output: Any) -> None:
+        """Checks and charges one page or poll. The call's whole result is then not checked again."""
         self._has_parts = True
         self._check(output, None)
 
@@ -150,7 +155,7 @@ class Attempt:
 
 
 current_attempt: ContextVar[Attempt | None] = ContextVar("current_attempt", default=None)
-"""That of the call in whose coroutine this is read. Through it a component has its pages and polls looked at."""
+"""The attempt that the current coroutine is making. A component has its pages and polls checked through it."""
 
 
 def check_part(output: Any) -> None:

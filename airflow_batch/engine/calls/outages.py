@@ -52,6 +52,8 @@ class WaitingLoop(Protocol):
 
 @dataclass(frozen=True)
 class OutagePolicy:
+    """How long a loop waits for a service that is down, and how it learns that the service has ever answered."""
+
     timeout: float = 0
     has_answered: Callable[[], bool] = lambda: False
     """Whether a record has succeeded in this run, in any task."""
@@ -62,6 +64,8 @@ class OutagePolicy:
 
 @dataclass(eq=False)
 class _Waiter:
+    """A call that the breaker holds, for one record or for a bulk group."""
+
     loop: WaitingLoop
     records: int
     error: Exception | None = None
@@ -74,6 +78,8 @@ class _Waiter:
 
 
 class CircuitBreaker:
+    """Holds and pauses the calls of one stage in one task while its service fails."""
+
     def __init__(self, stage: Stage, policy: OutagePolicy, sleep: Callable[[float], Awaitable[None]]) -> None:
         self.is_healthy = True
         """While this is true, a call that succeeds need not pass through `guard`."""
@@ -204,6 +210,7 @@ class CircuitBreaker:
         return retries
 
     def _decide(self, waiter: _Waiter) -> bool | None:
+        """Whether a waiter's next call has its usual retries, or None if it must go on waiting."""
         with self._lock:
             if waiter.loop.has_stopped:
                 raise RecordAbandoned
@@ -270,7 +277,11 @@ class CircuitBreaker:
             raise waiter.error
 
     def _next_prober(self) -> _Waiter:
-        """A call that may be repeated costs nothing, but each waiter gets its turn, as any one may be at fault."""
+        """The waiter whose call probes the service next.
+
+        One that has failed before goes first, since repeating its call loses no record. But each gets its turn, as any
+        one may be at fault.
+        """
         in_turn = (each for each in self._waiters if not each.loop.is_sequential or self._peers(each)[0] is each)
         since = self._paused_at or 0.0
         return min(in_turn, key=lambda each: each.tried_at or since + self._policy.limits.longest_probe_seconds)

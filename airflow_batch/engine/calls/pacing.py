@@ -40,11 +40,11 @@ class Sharing:
 
     store: Store | None = None
     folder: str = ""
-    """That of the stage whose task it is."""
+    """The folder, in the store, of the stage that this task works on."""
     is_split: bool = False
     """Whether that stage has further tasks."""
     on_wait: Callable[[str, str | None], None] = lambda stage_id, note: None
-    """Hears, in a sentence for people, that a stage waits for a shared rate; and None when that is over."""
+    """Called with a note for people when a stage begins to wait for a shared rate, and with None when it stops."""
 
     def rate(self, stage: Stage) -> Rate | None:
         if not stage.calls_per_second:
@@ -69,7 +69,7 @@ class Sharing:
 
 
 def take_turn(store: Store, stage: Stage) -> None:
-    """Waits until a stage that is one call in several tasks, as a reader is, may begin under its shared rate."""
+    """Waits for the turn of a reader or the like, which counts as one call under its shared rate."""
     if rate := Sharing(store).rate(stage):
         with closing(Pacer(rate, None, ThreadExecutor())) as pacer:
             run_blocking(pacer.turn())

@@ -30,6 +30,8 @@ _NOTHING: Claim = (0.0, 0.0)
 
 
 class RateLease(Lease):
+    """One task's claim to a part of a rate, and what the other tasks need to know in order to divide it."""
+
     rate: float | None
     """The calls per second that its stage states. None once the task has left."""
     wants: float | None
@@ -41,7 +43,11 @@ class RateLease(Lease):
 
 
 class Rate(LeaseHolder[RateLease]):
-    """`on_wait` hears of the lowest rate and of the number of tasks while calls wait, and of None once they do not."""
+    """One task's part of a rate limit. Without a store, the task has the whole rate to itself.
+
+    `on_wait` is called with the lowest stated rate and the number of tasks when calls begin to wait, and with None when
+    they no longer do.
+    """
 
     def __init__(
         self,
@@ -67,7 +73,10 @@ class Rate(LeaseHolder[RateLease]):
         self._told: tuple[float, int] | None = None
 
     def take(self, since: float) -> float:
-        """Takes a turn for a call that has been ready `since` then, and returns 0; or else the seconds to wait."""
+        """Takes a turn for a call and returns 0, or else returns the seconds to wait before asking again.
+
+        `since` is the time at which the call became ready.
+        """
         with self._lock:
             self._keep_renewed()
             now = time.monotonic()
@@ -91,7 +100,7 @@ class Rate(LeaseHolder[RateLease]):
         return 1 / (self._rate * (1 - _MARGIN) if self._store else self._rate)
 
     def _first_free(self, moment: float) -> float:
-        """A call takes up the length of one slot, all of which must be this task's."""
+        """The earliest time, from `moment` on, at which a call and the slot's length after it are all this task's."""
         slot = math.floor(position := moment / self._slot + 1e-4)
         if self._owns(slot) and (position - slot < 2e-4 or self._owns(slot + 1)):
             return moment
@@ -111,7 +120,7 @@ class Rate(LeaseHolder[RateLease]):
         return RateLease(self._stated, self._wants, self._proposed, time.monotonic() + self._offset, self._busy_until)
 
     def _review(self) -> None:
-        """A task whose calls hardly ever have to wait leaves a part of its share to the others."""
+        """Works out how many calls a second the task can use, so that it can leave the rest to the others."""
         now = time.monotonic()
         if (elapsed := now - self._reviewed_at) < _BEATS_PER_REVIEW * self._times.beat:
             return
@@ -123,6 +132,10 @@ class Rate(LeaseHolder[RateLease]):
         self._reviewed_at, self._calls, self._waited = now, 0, 0.0
 
     def _settle(self, alive: dict[str, RateLease], dead: dict[str, RateLease]) -> bool:
+        """Takes on the proposed claim, and works out the next one from the other tasks' leases.
+
+        Returns whether much of the claim is still held by another task.
+        """
         now = time.monotonic()
         for lease in alive.values():
             ahead = max(lease.clock - now - self._offset, 0)

@@ -27,7 +27,10 @@ if TYPE_CHECKING:
 
 
 class Runtime:
-    """All stages must be bound before `executor` or `lifecycle` is first used, since those depend on every call."""
+    """The bound stages of one task, with the executor, pacers and circuit breakers of their calls.
+
+    All stages must be bound before `executor` or `lifecycle` is first used, since those depend on every call.
+    """
 
     def __init__(
         self,
@@ -118,7 +121,7 @@ class Runtime:
 
     @property
     def spending(self) -> dict[str, Spending]:
-        """Of each stage that has a budget."""
+        """What each stage that has a budget has spent, by its id."""
         return {stage_id: pacer.budget.spending for stage_id, pacer in list(self._pacers.items()) if pacer.budget}
 
     @property
@@ -142,7 +145,7 @@ class Runtime:
 
     @property
     def may_have_long_lists(self) -> bool:
-        """Only a call can bring one in later."""
+        """Whether a value may be a stored list, either already or as the result of a later call."""
         return self.lists.has_long_lists or bool(self._calls)
 
     def _pacer(self, stage: Stage) -> Pacer:

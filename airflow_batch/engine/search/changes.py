@@ -36,12 +36,12 @@ class ChangeCounts(Struct, frozen=True):
 
 
 def remembers(plan: LoopPlan) -> bool:
-    """A loop behind a watermark has a ledger too, but no `record.change`."""
+    """Whether the loop has `remember`. One behind a watermark has a ledger too, but no `record.change`."""
     return (plan.ledger or "").startswith("memory/")
 
 
 def change_counts(store: Store, plan: LoopPlan) -> ChangeCounts | None:
-    """None for a loop that does not remember."""
+    """How many of the loop's records are added, changed and removed, or None if it does not remember."""
     if not remembers(plan):
         return None
     if (counts := _counted.get(address := store.address(plan.folder))) is None:
@@ -54,7 +54,7 @@ def change_counts(store: Store, plan: LoopPlan) -> ChangeCounts | None:
 
 
 def changes_at(store: Store, plan: LoopPlan, indices: list[int]) -> dict[int, Change]:
-    """By index, for those of these rising indices whose records are not skipped and have a key."""
+    """The change of each record at these rising indices, leaving out those that are skipped or have no key."""
     changes, positions, entries = dict[int, Change](), dict[int, int](), 0
     for first, marks in _marks(store, plan) if indices and remembers(plan) else ():
         for index in (each for each in indices if first <= each < first + len(marks)):
@@ -87,7 +87,7 @@ def _change_in(entry: list[Any]) -> Change:
 
 
 def _marks(store: Store, plan: LoopPlan) -> Iterator[tuple[int, bytes]]:
-    """In pieces, each with its first index. A plan without marks has all its records still to run."""
+    """The plan's marks in pieces, each with its first index. A plan that has none has all its records pending."""
     starts = range(0, plan.count, MB)
     if plan.marks is None:
         yield from ((first, bytes([PENDING]) * min(MB, plan.count - first)) for first in starts)

@@ -33,6 +33,8 @@ _ENDLESS = 2**62
 
 @dataclass
 class Findings:
+    """The places in the work store that hold the text."""
+
     runs: list[StoredRun] = field(default_factory=list)
     leftovers: list[str] = field(default_factory=list)
     """The folders of runs whose removal was cut off."""
@@ -43,7 +45,10 @@ class Findings:
 
 
 class Erasure:
-    """The text counts in any letter case, and in any value, but not in the name of a field."""
+    """The search for one text in a work store, and its removal.
+
+    The text counts in any letter case, and in any value, but not in the name of a field.
+    """
 
     def __init__(self, store: Store, text: str) -> None:
         self._store, self._text = store, checked_text(text).casefold()
@@ -87,7 +92,7 @@ class Erasure:
         return sorted(key.removesuffix("/head.json") for key in keys if key.endswith("/head.json"))
 
     def _keys_in(self, ledger: Ledger) -> tuple[set[str], set[str]]:
-        """The keys of which any layer has a row with the text, and those of them whose latest row is one."""
+        """The keys that have the text in any of their rows, and those that have it in their latest row."""
 
         def keys(table: str) -> set[str]:
             rows = ledger.tables.rows(f"SELECT key::VARCHAR, item, result FROM {table}")
@@ -115,7 +120,11 @@ class Erasure:
                 FROM (SELECT *, key IN (FROM {keys}) AS is_erased FROM {ledger.attempts()}))""")
 
     def _is_in_file(self, key: str) -> bool:
-        """Any other kind of file in a run holds only digests, or a byte for each record."""
+        """Whether one of the store's own files holds the text.
+
+        Only JSON, JSON Lines and frames of columns are read. A run's other files hold digests, or a byte for each
+        record.
+        """
         name = key.rpartition("/")[2]
         if name.endswith(".json"):
             data = self._store.get(key) or b""
@@ -133,7 +142,7 @@ class Erasure:
         return name.endswith(".jsonl") and any(map(self._is_in_lines, self._pieces(key)))
 
     def _is_in_output(self, key: str) -> bool:
-        """Only text can be looked into."""
+        """Whether a file that a stage has written holds the text. Compressed or binary content is not seen."""
         with suppress(BatchError):  # The user chose its name, which need not be one that the store can open.
             return any(self._text in piece.decode(errors="replace").casefold() for piece in self._pieces(key))
         return False
@@ -145,6 +154,7 @@ class Erasure:
                     yield lines
 
     def _may_be_in(self, data: bytes) -> bool:
+        """A quick test that spares decoding most JSON. It is also true where an escape could be hiding the text."""
         text = data.decode(errors="replace")
         return self._text in text.casefold() or bool(_ESCAPED_OR_NOT_UTF8.search(text))
 
@@ -166,6 +176,7 @@ class Erasure:
 
 
 def _users_values(stored: Any) -> Iterator[Any]:
+    """The parts of one of the store's own JSON files that may have come from the user's data."""
     if isinstance(stored, list):
         for member in stored:
             yield from _users_values(member)

@@ -42,6 +42,8 @@ class Cursor(Struct, frozen=True):
 
 
 class Step(Struct):
+    """What one step of a text search has found, and how far the search is."""
+
     records: list[Record]
     cursor: Cursor | None
     """None once all has been searched."""
@@ -50,6 +52,8 @@ class Step(Struct):
 
 
 class Search:
+    """The search for one text in one run, as a key, as an index or as text."""
+
     def __init__(self, run: StoredRun, text: str, stage_id: str | None = None) -> None:
         self._text, self._step_seconds = checked_text(text), run.store.limits.search_step_seconds
         every = list(filter(None, (records_of(run, each) for each in stage_ids(run))))
@@ -63,14 +67,17 @@ class Search:
         return self._ways.followed(records, keeps_lead=keeps_lead or self._is_of_one_stage)
 
     def by_key(self) -> list[Record]:
-        """These have been followed. The loops that have the same key have the same record, whatever lies between."""
+        """The records with this key, each with its way.
+
+        Loops that have the same key are taken to have the same record, whatever lies between them.
+        """
         found = [record for records in self._stages for record in records.at(records.indices_of_key(self._text))]
         if len({record.of for record in found}) == len(found) > 1:
             return [joined(self._ways.way(found))]
         return self.followed(found)
 
     def by_index(self) -> list[Record]:
-        """The text may have commas between thousands, as indices are shown."""
+        """Each stage's record with this index, which may have commas between thousands, as indices are shown."""
         if not _INDEX.fullmatch(self._text):
             return []
         return [record for records in self._stages for record in records.at([int(self._text.replace(",", ""))])]
@@ -109,7 +116,7 @@ def checked_text(text: str) -> str:
 
 
 def records_of(run: StoredRun, stage_id: str) -> StageRecords | None:
-    """None if the stage does not work record by record, or has not begun."""
+    """A stage's records, or None if it does not work record by record, or has not begun."""
     if plan := latest_plan(run.store, run.stage_folder(stage_id), LoopPlan):
         return RangedRecords(run, stage_id, plan) if plan.total is None else LoopRecords(run, stage_id, plan)
     outcome = run.outcome(stage_id)

@@ -39,7 +39,10 @@ class _Place(Struct):
 
 
 class History:
-    """Finding the runs that have held a key is quick. Only the events that are asked for are then read."""
+    """Looks up keys in all the stored runs of one pipeline.
+
+    `look_up` only finds the places that have the key, which is quick. `events` then reads the records of one page.
+    """
 
     def __init__(self, store: Store, pipeline: str) -> None:
         self._store, self._pipeline, self.runs = store, pipeline, stored_runs(store, pipeline)
@@ -47,14 +50,17 @@ class History:
         self._event = cache(self._event_at)
 
     def look_up(self, text: str, *, with_skipped: bool) -> int:
-        """Returns the number of events. Those in which the key was skipped take a read of each run's keys."""
+        """Finds the key that this text spells, and returns the number of its events.
+
+        `with_skipped` adds the runs that skipped it, which takes a read of every run's keys.
+        """
         self._digests = digests_of_key(checked_text(text))
         self._places = [place for _, place in self._find(self._digests, with_skipped=with_skipped)]
         self._event.cache_clear()
         return len(self._places)
 
     def events(self, start: int, size: int) -> list[Event]:
-        """The latest run first, and within a run in the order of its loops."""
+        """A page of the key's events: the latest run first, and within a run in the order of its loops."""
         numbers = list(range(len(self._places))[start : start + size])
         return list(filter(None, each_of(self._store, self._event, numbers)))
 
@@ -74,7 +80,7 @@ class History:
         return found
 
     def add_sendings(self, run: StoredRun, stage_id: str, records: list[Record]) -> None:
-        """Says of each of these skipped records of one loop which run had sent it."""
+        """Sets `last_sent` on these skipped records of one loop."""
         plan = latest_plan(self._store, run.stage_folder(stage_id), LoopPlan)
         if not (plan and plan.ledger and plan.keys):
             return
@@ -113,7 +119,7 @@ class History:
             yield from ((digest, _Place(run, stage_id, index)) for digest, index in found.get(file, ()))
 
     def _event_at(self, number: int) -> Event | None:
-        """None if the run has just been cleaned."""
+        """The event with this number, or None if its run has just been cleaned."""
         records = self._records(place := self._places[number])
         return next((Event(place.run, record) for record in records.at([place.index])), None) if records else None
 
@@ -123,9 +129,10 @@ class History:
         return records if isinstance(records, LoopRecords) else None
 
     def _remembered(self, ledger: str, digests: list[str]) -> tuple[str, dict[str, tuple[int, bool]]]:
-        """A ledger's loop; and for each key whose latest attempt has succeeded, its run's start and if it removed.
+        """The id of a ledger's loop, and what the ledger knows of the keys whose latest attempt has succeeded.
 
-        It takes no lock, since a look must not hold up a run. So a layer may be gone, which counts as not knowing.
+        Each such digest has the start of that attempt's run, and whether it was a removal. No lock is taken, since a
+        look must not hold up a run. So a layer may be gone, in which case nothing is known.
         """
         head = read_head(self._store, ledger)
         if head and head.layers and digests:
@@ -152,6 +159,7 @@ def with_sendings(run: StoredRun, records: list[Record]) -> list[Record]:
         history = History(run.store, run.manifest.pipeline)
         for stage_id, group in groupby(skipped, lambda each: each.of):
             history.add_sendings(run, stage_id, copies := list(group))
+            # A record may be here twice, by itself and on its own way, and only one of the two has been filled in.
             sent = {each.index: each.last_sent for each in copies if each.last_sent}
             for each in copies:
                 each.last_sent = sent.get(each.index)

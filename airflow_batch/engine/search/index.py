@@ -42,6 +42,8 @@ _ABANDONED_SECONDS = 86400
 
 
 class Recent(Struct):
+    """A pipeline's latest runs, with the number and the size of all its runs."""
+
     runs: list[RunSummary]
     """The latest first."""
     count: int
@@ -66,7 +68,7 @@ def stored_runs(store: Store, pipeline: str | None = None) -> list[RunSummary]:
 
 
 def recent_runs(store: Store, pipelines: list[str]) -> dict[str, Recent]:
-    """It takes one read for each pipeline that has no run under way."""
+    """The latest runs of each pipeline. It takes one read for each that has no run under way."""
     notes, stored = _notes(store), set(store.names("runs"))
 
     def recent(pipeline: str) -> Recent:
@@ -79,7 +81,7 @@ def recent_runs(store: Store, pipelines: list[str]) -> dict[str, Recent]:
 
 
 def update_index(store: Store, pipeline: str) -> None:
-    """For whoever has ended or removed a run, so that those who look later find the work done."""
+    """Brings the index up to date after a run has ended or been removed, so that a later look need not."""
     try:
         index_keys(store, pipeline, stored_runs(store, pipeline))
     except Exception as error:  # Whatever goes wrong with a cache must not fail a run that has done its work.
@@ -87,7 +89,7 @@ def update_index(store: Store, pipeline: str) -> None:
 
 
 def each_of(store: Store, read: Callable[[_A], _B], things: list[_A]) -> list[_B]:
-    """Side by side on an object store, which takes its time over each request."""
+    """`read` of each thing, in order. The reads run side by side on an object store, whose requests are slow."""
     if isinstance(store, LocalStore) or len(things) < 2:
         return list(map(read, things))
     with ThreadPoolExecutor(_READS_AT_ONCE) as pool:

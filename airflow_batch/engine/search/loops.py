@@ -88,7 +88,10 @@ class LoopRecords(RangedRecords):
             record.error["location"] = location
 
     def _stages_run(self, index: int, span: Span) -> list[str] | None:
-        """The first commit that holds a success knows, unless the record had finished before that try began."""
+        """The stages that ran for a success, or None if that was not recorded.
+
+        The first commit that holds the success has them, unless the record had finished before that try began.
+        """
         commits = self._commits.ranges[span.range_number].all_commits()
         commit = next((each for each in commits if self._has_success(each, index)), None)
         if commit is None or commit.route is None:
@@ -103,7 +106,7 @@ class LoopRecords(RangedRecords):
         )
 
     def _filtered_by(self, index: int, span: Span) -> str | None:
-        """Only the generation that ran the record knows."""
+        """The stage that filtered a record out. Only a commit of the generation that ran the record has it."""
         for commit in self._commits.ranges[span.range_number].all_commits():
             if commit.reached and commit.start <= index < commit.stop:
                 place = self._file(commit.reached)[index - commit.start]
@@ -112,7 +115,10 @@ class LoopRecords(RangedRecords):
         return None
 
     def _location(self, record: Record, span: CommittedSpan) -> str | None:
-        """A commit lists each line of the user's code that has raised an error, with only the first message."""
+        """The lines of the user's code that may have raised this record's error.
+
+        A commit lists each such line with only its first message, so they are matched by the message's shape.
+        """
         assert record.error is not None
         kind, shape = (record.stage, record.error["type"]), shape_of(record.error["message"])
         lines = {where: shape_of(text) for stage, type, text, where in span.commit.locations if (stage, type) == kind}
@@ -123,7 +129,7 @@ class LoopRecords(RangedRecords):
 
 
 def digests_of_key(text: str) -> list[str]:
-    """In hexadecimal. `7` may mean the text or the number, and `["de", 7]` a key of two parts."""
+    """The hexadecimal digests of the keys that a text may mean, as `7` may be the text or the number."""
     keys = [canonical_json(text)]
     with suppress(DecodeError, RecursionError, BatchError):
         keys.append(canonical_json(canonical_key(decode(text))))

@@ -34,6 +34,8 @@ class Sending(Struct):
 
 
 class Record(Struct, omit_defaults=True):
+    """One record of one stage, with what became of it."""
+
     of: str
     """The loop, reader or load that it is a record of."""
     index: int
@@ -65,6 +67,8 @@ class Record(Struct, omit_defaults=True):
 
 
 class StageRecords(ABC):
+    """The records of one loop, reader or load in one run."""
+
     stage_id: str
     total: int
     item_count: int | None = None
@@ -73,7 +77,7 @@ class StageRecords(ABC):
 
     @abstractmethod
     def failure_files(self, *, nested: bool = False) -> list[FailureFile]:
-        """Of its own records, or of the records of the loops and readers within them."""
+        """The files of the stage's failures or, with `nested`, of those in the loops and readers within it."""
 
     @abstractmethod
     def at(self, indices: list[int]) -> list[Record]:
@@ -111,7 +115,7 @@ class StageRecords(ABC):
 
 
 class CallRecords(StageRecords):
-    """Of a stage that is one call, such as a load. It keeps only the records that have failed."""
+    """The records of a stage that is one call, such as a load, which keeps only those that have failed."""
 
     def __init__(self, run: StoredRun, stage_id: str, outcome: Outcome) -> None:
         self.stage_id, self._groups = stage_id, outcome.errors
@@ -136,6 +140,6 @@ class CallRecords(StageRecords):
 
 
 def failures_with(needle: Needle, failures: list[Failure]) -> list[int]:
-    """Their indices. The names of a failure's own members, and its index, are no part of the record."""
+    """The indices of the failures whose item, type or message holds the text."""
     texts = [[failure["item"], failure["type"], failure["message"]] for failure in failures]
     return [failures[number]["index"] for number in needle.lines_in(encode_lines(texts))]

@@ -18,7 +18,7 @@ _LONGEST_ERROR = 300
 
 
 class StageSummary(Struct, omit_defaults=True):
-    """Of a loop, a reader or a load."""
+    """The counts of a loop, a reader or a load."""
 
     id: str
     total: int
@@ -30,6 +30,8 @@ class StageSummary(Struct, omit_defaults=True):
 
 
 class RunSummary(Struct, omit_defaults=True):
+    """What the index keeps of one run."""
+
     pipeline: str
     run_id: str
     state: Literal["succeeded", "failed", "unfinished"]
@@ -52,7 +54,7 @@ class RunSummary(Struct, omit_defaults=True):
 
     @property
     def records(self) -> int:
-        """A record passes through several stages, so the longest of them counts."""
+        """The run's number of records, which is that of its longest stage, as a record passes through several."""
         return max((stage.total for stage in self.stages), default=0)
 
     @property

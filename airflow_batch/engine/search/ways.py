@@ -18,6 +18,8 @@ _UNSETTLED = ("failed", "unprocessed")
 
 
 class Ways:
+    """Finds each record's way: the records that stand for it in the stages of one run."""
+
     def __init__(self, stages: list[StageRecords]) -> None:
         """The `stages` are in the order in which they run."""
         self._stages = {records.stage_id: records for records in stages}
@@ -26,7 +28,11 @@ class Ways:
         self._at = cache(self._record_at)
 
     def followed(self, found: list[Record], *, keeps_lead: bool = False) -> list[Record]:
-        """One record for each way that these lie on, with that `way`. It is where the way has failed, or else ended."""
+        """One record for each way that the `found` ones lie on, with its `way` filled in.
+
+        That is the record at which the way has failed, or else its last one. With `keeps_lead` it is the one that was
+        found.
+        """
         seen, followed = set[tuple[str, int]](), []
         for record in found:
             if (record.of, record.index) not in seen:
@@ -90,6 +96,7 @@ class Ways:
 
 
 def joined(way: list[Record], lead: Record | None = None) -> Record:
+    """The record that stands for a whole way: the `lead`, else the first that has not finished well, else the last."""
     lead = lead or next((each for each in way if each.outcome in _UNSETTLED), way[-1])
     return structs.replace(lead, way=way) if len(way) > 1 else lead
 

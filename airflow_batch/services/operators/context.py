@@ -105,6 +105,8 @@ class RecordTaskInstance:
 
 
 class RecordContext(dict[str, Any]):
+    """The context that one record's operator is given. Reading a key that it lacks fails with the reason."""
+
     def __init__(self, shared: Mapping[str, Any], task: BaseOperator, key: str, real_ti: Any) -> None:
         ti = RecordTaskInstance(task, key, shared["dag_run"], real_ti)
         params = {**shared.get("params", {}), **task.params}

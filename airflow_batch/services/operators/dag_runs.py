@@ -18,7 +18,7 @@ class DagRunFailedError(BatchError):
 
 
 def run_id_for(stage_id: str, key: str) -> str:
-    """The id is the same whenever the record runs, so Airflow itself refuses a second run."""
+    """The id of the DAG run that a record starts. It never changes, so Airflow itself refuses a second run."""
     return f"batch__{stage_id}__{key}"
 
 
@@ -44,6 +44,7 @@ def start_once(request: DagRunTriggerException, *, is_own_id: bool) -> None:
 
 
 def has_ended(request: DagRunTriggerException) -> bool:
+    """Whether the run has reached an allowed state. Raises `DagRunFailedError` if it has failed or is gone."""
     state = _state(request)
     if state is None or state in request.failed_states:
         ending = f"has the state {state}" if state else "was deleted"

@@ -39,7 +39,10 @@ _WAITS = (TaskDeferred, AirflowRescheduleException, DagRunTriggerException)
 
 
 class Execution:
-    """The operator's own code runs on a thread. Between two such steps, a record costs no more than its objects."""
+    """One run of an operator for one record.
+
+    The operator's own code runs on a thread. While it waits between two such steps, it holds no thread.
+    """
 
     def __init__(
         self,
@@ -68,7 +71,7 @@ class Execution:
         return outcome
 
     def kill(self) -> None:
-        """Calls `on_kill` once, and returns when that has."""
+        """Calls the operator's `on_kill`, at most once, and returns when that call has ended."""
         with self._killing:
             was_killed, self._is_killed = self._is_killed, True
             if self._context is not None and not was_killed:

@@ -31,7 +31,7 @@ class Connections:
 
     def __init__(self) -> None:
         self._known: dict[str, tuple[float, Connection | str]] = {}
-        """Each with the time of its fetch. A text says that there is none, which the AWS hooks take in their stride."""
+        """Each with the time of its fetch. A missing one, which AWS hooks tolerate, is kept as its error's text."""
         self._fetching = threading.Lock()
         _redirect_hooks()
 

@@ -27,6 +27,8 @@ _THREADS_OF_WAITERS = 32
 
 
 class OperatorStage:
+    """Runs one stage's operator for each record. `prepare` and `clean` are its lifecycle hooks."""
+
     def __init__(self, kind: type[BaseOperator], stage_id: str, *, in_loop: bool) -> None:
         self._kind, self._name = kind, re.sub(r"[^A-Za-z0-9_-]", "_", stage_id)[:100]
         self._real = task_context()
@@ -47,7 +49,7 @@ class OperatorStage:
         self._exits.enter_context(set_current_context(CurrentContext(self._real)))  # type: ignore[arg-type]
 
     def clean(self) -> None:
-        """Operators are still running if the task was told to stop."""
+        """Stops the operators that are still running, which some are if the task was told to stop."""
         wait([self._threads.submit(each.kill) for each in list(self._running)], KILL_SECONDS)
         self._threads.close()
         self._exits.close()
