@@ -17,6 +17,7 @@ from airflow_batch.cli.terminal import closing_table, logging_to_stderr, reserve
 from airflow_batch.cli.times import schedule_at
 from airflow_batch.components.builtin.approval import Approval
 from airflow_batch.engine.observer import Observer
+from airflow_batch.engine.planner import plan_redrive
 from airflow_batch.engine.recovery.claims import running_locally
 from airflow_batch.engine.run import Run
 from airflow_batch.engine.runners.local import LocalRunner, open_run, redriven
@@ -169,7 +170,7 @@ def _finish(run: Run, approved: list[str], work_dir: str | None, workers: int | 
                 replace(run, observer=_Terminal(run, approved)), workers or cores(), can_fork=True
             ).finish()
             if closing_table(run, errors=True):
-                say(redrive_hint)
+                say(plan_redrive(run, run.pipeline.stages).refusal or redrive_hint)
         small = json_within(result, MB)
         with suppress(BrokenPipeError), stdout:  # Its reader, such as `head`, has seen enough.
             stdout.writelines(json_pieces(result) if small is None else [indented(small)])

@@ -70,6 +70,16 @@ def follow_the_hint(cli, err):
     return cli(*shlex.split(err.rpartition("airflow-batch ")[2]))
 
 
+def test_no_redrive_is_suggested_that_would_be_refused(cli):
+    count = stage("count", "variable_set", {"name": "n", "value": "{{ context.n + 1 }}"})
+    stages = loop(transform("invert", "1 / @"), count, items=[1, 0], variables={"n": 0}, max_failed_records=1)
+    lay_out({"stages": stages}, cli.folder)
+    _, err = cli(*RUN)
+
+    assert "airflow-batch redrive" not in err
+    assert "its failed records cannot run again" in err
+
+
 def test_standard_output_is_the_result_alone(cli):
     calling(cli, name="noisy", items=[1, 2], parallel=True)
     out, err = cli("run", FILE, "--workers", "2")
