@@ -2,12 +2,13 @@ import pytest
 
 from airflow_batch.engine.recovery.owners import scope_digest
 from airflow_batch.engine.recovery.retention import remove
+from airflow_batch.engine.runners.local import LocalRunner, open_run
 from airflow_batch.engine.state.manifest import Schedule
 from airflow_batch.engine.state.watermarks import read_watermark, write_watermark
 from airflow_batch.errors import BatchError
 from airflow_batch.store import open_store
 from tests.engine.rig import Service, Tasks
-from tests.support.running import loop, python, redrive, run, stage, stored_run
+from tests.support.running import lay_out, loop, python, redrive, run, stage, stored_run
 
 
 def sync(service, watermark=None, **config):
@@ -245,6 +246,27 @@ def test_a_redrive_leaves_it_to_a_newer_run_that_has_not_reached_its_loop(tmp_pa
     assert watermark(tmp_path) == 0
     redrive(pipeline, tmp_path, run_id="new")
     assert (service.calls, watermark(tmp_path)) == ([2, 3], 3)
+
+
+def test_a_late_run_leaves_it_to_a_newer_run_that_has_not_reached_its_loop(tmp_path):
+    pipeline = sync(service := Service())
+    pipeline["stages"].insert(0, python("check", check := Service("down"), {"data": "{{input.state}}"}))
+    pipeline["stages"][1]["depends_on"] = ["check"]
+
+    def run_for(day, **given):
+        schedule = Schedule(*[f"2026-01-0{day}T00:00:00Z"] * 3)
+        store = open_store(str(tmp_path / "work"), create=True)
+        LocalRunner(open_run(store, lay_out(pipeline, tmp_path), f"day-{day}", given, schedule=schedule)).finish()
+
+    with pytest.raises(BatchError):
+        run_for(3, items=[1, 2, 3], state="down")
+    run_for(1, items=[1], state="up")
+    run_for(2, items=[1, 2], state="up")
+    assert watermark(tmp_path) == 0
+    check.mend()
+
+    redrive(pipeline, tmp_path, run_id="day-3")
+    assert (service.calls, watermark(tmp_path)) == ([1, 2, 3], 3)
 
 
 def test_a_row_that_changes_back_is_sent_again(tmp_path):

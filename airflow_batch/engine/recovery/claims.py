@@ -9,6 +9,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from airflow_batch.engine.run import Run
+from airflow_batch.engine.state.ages import Age
 from airflow_batch.engine.state.locks import LockedError, is_locked, locked
 from airflow_batch.engine.state.manifest import StoredRun, run_home
 from airflow_batch.errors import BatchError, StoreError
@@ -32,6 +33,8 @@ class BusyError(BatchError):
 class _Claim(Struct):
     run_id: str
     on_airflow: bool
+    earlier: list[Age] = []
+    """Enough of the ages of its earlier holders to tell of any run whether one of them is newer."""
 
 
 def _lock_key(pipeline: str, run_id: str) -> str:
@@ -100,9 +103,18 @@ def claim(run: StoredRun, resource: str, what: str, is_running: IsRunning | None
                 f"Run {holder.run_id!r} is under way and uses the same {what}, so both would do the same records. "
                 "Run this one again once that one has ended. See docs/memory.md#one-run-at-a-time."
             )
-        if holder and (earlier := StoredRun.find(store, manifest.pipeline, holder.run_id)) and not earlier.end():
-            store.save(_lost_key(earlier), manifest.run_id, durable=True)
-        store.save(f"{key}.json", _Claim(manifest.run_id, manifest.dag_run is not None))
+        ages = holder.earlier if holder else []
+        if holder and (last := StoredRun.find(store, manifest.pipeline, holder.run_id)):
+            ages = [*(age for age in ages if not last.age.covers(age)), last.age]
+            if not last.end():
+                store.save(_lost_key(last), manifest.run_id, durable=True)
+        store.save(f"{key}.json", _Claim(manifest.run_id, manifest.dag_run is not None, ages))
+
+
+def newer_holders(run: StoredRun, resource: str) -> list[StoredRun]:
+    """The stored runs that are newer than this one, if any has held the resource. Usually none has, and none is read."""
+    held = run.store.load(f"{claim_key(key_part(run.manifest.pipeline), resource)}.json", _Claim)
+    return run.newer_runs() if held and any(age.is_newer_than(run.age) for age in held.earlier) else []
 
 
 def claim_key(pipeline_part: str, resource: str) -> str:

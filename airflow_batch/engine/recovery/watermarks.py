@@ -3,6 +3,7 @@
 import logging
 import time
 
+from airflow_batch.engine.recovery.claims import newer_holders
 from airflow_batch.engine.recovery.decisions import StoredState, WantedState, decide
 from airflow_batch.engine.recovery.owners import inherits_unscoped, owner_of, scope_digest
 from airflow_batch.engine.run import Run
@@ -86,13 +87,12 @@ def move_watermark(run: Run, value: object) -> str:
 
 def _is_pinned_by_newer_run(run: Run, current: Watermark) -> bool:
     """Such a run selects this one's rows again when it goes on, and needs the successes that a move would drop."""
-    # Finding newer runs reads every manifest, which only a redrive is likely enough to need.
-    return run.manifest.generation > 0 and any(
+    return any(
         other.manifest.watermark_key == run.manifest.watermark_key
         and (pinned := other.manifest.watermark) is not None
         and pinned.revision == current.revision
         and not ((end := other.end()) and end.succeeded)
-        for other in run.newer_runs()
+        for other in newer_holders(run, run.manifest.watermark_key)
     )
 
 
