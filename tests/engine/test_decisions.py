@@ -65,6 +65,7 @@ STATE = [
     ({}, LIVE | {"on_other_values": "keep"}, KEEP, "still counts"),
     ({}, LIVE | {"on_other_values": "redo"}, MATCH, "every record runs again"),
     ({"is_empty": True}, LIVE, KEEP, "goes on"),
+    ({"is_empty": True, "owes_removals": True}, LIVE, REFUSE, "differs in var.shop"),
     ({}, PROMPT, REFUSE, "remember.on_change"),
     ({}, PROMPT | {"on_other_values": "keep"}, REFUSE, "the stage 'ask'"),
     ({}, PROMPT | {"on_edit": "keep"}, KEEP, "still counts"),

@@ -97,6 +97,9 @@ class StoredState:
     key: str | None = None
     loop: str | None = None
     is_empty: bool = False
+    """It holds no success, so no record would be skipped."""
+    owes_removals: bool = False
+    """It knows keys that may be at its destination, and must be removed from there if they vanish."""
 
 
 @dataclass(frozen=True)
@@ -191,7 +194,9 @@ def _about_state(stored: StoredState, now: WantedState) -> Decision:
             f"again. Give it that key back, or drop its memory: {forget}",
         )
     values, stages = (stored.owner or Owner()).differences(now.owner)
-    if stored.is_empty or not (values or stages):
+    if stored.is_empty:  # An edit is then most often a fix, but another value may name another destination.
+        values, stages = values if stored.owes_removals else [], []
+    if not (values or stages):
         return Decision(Action.KEEP, f"This run goes on from {now.name}.")
     differences = [*values, *(f"the stage {each!r}" for each in stages)]
     lead = f"This run differs in {', '.join(differences)} from the one that last used {now.name}"

@@ -115,6 +115,10 @@ class Ledger:
     def has_successes(self) -> bool:
         return self.head.has_attempts and self.tables.count(self.attempts(), HAS_SUCCEEDED) > 0
 
+    def owes_removals(self) -> bool:
+        is_there = f"NOT (change = 'removed' AND mark = {SUCCEEDED})"
+        return self.head.removals and self.head.has_attempts and self.tables.count(self.attempts(), is_there) > 0
+
     def absorb(self) -> None:
         """Reads the open plan's journal into a layer."""
         if self.head.is_open:

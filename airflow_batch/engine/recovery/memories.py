@@ -186,7 +186,7 @@ class Memory:
         decision = decide(stored, now)
         # Only a difference makes it worth reading the ledger to see whether there is anything to protect.
         if decision.action is not Action.KEEP and stored.loop in (None, loop.id) and not ledger.has_successes():
-            decision = decide(replace(stored, is_empty=True), now)
+            decision = decide(replace(stored, is_empty=True, owes_removals=ledger.owes_removals()), now)
         return decision.unless_refused()
 
 
