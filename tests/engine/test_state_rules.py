@@ -125,6 +125,15 @@ class TestStateBelongsToWhatMadeIt:
             sync.remember = {"scope": "{{var.shop}}"}
             assert (sync(a=1), sync(a=1)) == (["added a=1"], [])
 
+    def test_a_key_that_may_have_reached_one_destination_is_not_removed_from_another(self, tmp_path):
+        sync = Sync(tmp_path, {"removals": True}, to="{{var.shop}}")
+        with given_variables({"shop": "staging"}):
+            assert sync(a=1, late="a") == ["added a=1"]
+        with given_variables({"shop": "live"}), pytest.raises(BatchError, match=r"differs in var\.shop"):
+            sync(b=1)
+        with given_variables({"shop": "staging"}):
+            assert sync(b=1) == ["added b=1", "removed a=1"]
+
     def test_a_secret_that_comes_through_another_stage_and_is_stored_only_as_a_digest(self, tmp_path):
         sync = Sync(tmp_path, to="{{stages.where.output}}", before=[transform("where", "length({{input.token}})")])
         sync({"token": "first-secret"}, a=1)
@@ -305,13 +314,3 @@ class TestOneRunAtATime:
             tasks.range(1)
         assert plain(LocalRunner(redriven(stored_run(tmp_path), tasks.pipeline)).finish()) == [1]
         assert service.calls == [1, 2]
-
-
-def test_a_key_that_may_have_reached_one_destination_is_not_removed_from_another(tmp_path):
-    sync = Sync(tmp_path, {"removals": True}, to="{{var.shop}}")
-    with given_variables({"shop": "staging"}):
-        assert sync(a=1, late="a") == ["added a=1"]
-    with given_variables({"shop": "live"}), pytest.raises(BatchError, match=r"differs in var\.shop"):
-        sync(b=1)
-    with given_variables({"shop": "staging"}):
-        assert sync(b=1) == ["added b=1", "removed a=1"]

@@ -112,7 +112,7 @@ def claim(run: StoredRun, resource: str, what: str, is_running: IsRunning | None
 
 
 def newer_holders(run: StoredRun, resource: str) -> list[StoredRun]:
-    """The stored runs that are newer than this one, if any has held the resource. Usually none has, and none is read."""
+    """The newer stored runs, if any has held the resource. Usually none has, and no run need be read."""
     held = run.store.load(f"{claim_key(key_part(run.manifest.pipeline), resource)}.json", _Claim)
     return run.newer_runs() if held and any(age.is_newer_than(run.age) for age in held.earlier) else []
 
