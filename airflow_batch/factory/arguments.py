@@ -23,6 +23,10 @@ _DURATIONS = ("dagrun_timeout", "execution_timeout", "retry_delay", "max_retry_d
 def schedule_arguments(pipeline: Pipeline) -> dict[str, Any]:
     spec = pipeline.spec
     arguments: dict[str, Any] = {"catchup": spec.catchup, "schedule": _timetable(pipeline)}
+    if spec.schedule == "@continuous":
+        # Without an earlier start, Airflow gives the first run an empty data interval. The second would then have the
+        # same logical date, and would never be created.
+        arguments["start_date"] = pendulum.datetime(2000, 1, 1, tz=spec.timezone)
     for name, text in (("start_date", spec.start_date), ("end_date", spec.end_date)):
         if text:
             arguments[name] = pendulum.parse(text, tz=spec.timezone)

@@ -9,12 +9,15 @@ import subprocess
 import sys
 import zipfile
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 
 import pytest
 from airflow.dag_processing.dagbag import BundleDagBag, DagBag
 from airflow.sdk import DAG, Asset, CronDataIntervalTimetable, TaskGroup
 from airflow.serialization.serialized_objects import DagSerialization, LazyDeserializedDAG
+from airflow.timetables.base import TimeRestriction
+from airflow.timetables.simple import ContinuousTimetable
 
 from airflow_batch import DAG_TAG, FilterOperator, ForEachOperator, JsonTransformOperator
 from airflow_batch.errors import BatchError
@@ -99,6 +102,15 @@ def test_each_kind_of_schedule(parse, schedule):
 
     assert INVALID_TAG not in dag.tags
     assert type(dag.timetable).__name__ != "NullTimetable"
+
+
+def test_the_second_continuous_run_has_a_logical_date_of_its_own(parse):
+    dag = parse({"p": {**PLAIN, "schedule": "@continuous"}})["p"]
+    after = partial(ContinuousTimetable().next_dagrun_info, restriction=TimeRestriction(dag.start_date, None, False))
+
+    first = after(last_automated_data_interval=None)
+
+    assert after(last_automated_data_interval=first.data_interval).logical_date > first.logical_date
 
 
 def test_a_task_is_named_after_its_component(parse):
