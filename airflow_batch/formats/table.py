@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import msgspec
@@ -39,7 +39,7 @@ class TableReader:
             if name in names
         }
         self.null_values = frozenset(map(str.strip, options.null_values or ()))
-        self._record = _record_maker([name for name in names if name is not None])
+        self._record = _record_maker(*(name for name in names if name is not None))
         self.suspects = {
             spelling
             for name in filter(None, names[:1])
@@ -146,7 +146,8 @@ def _is_json(column: Sequence[Any]) -> bool:
     return kinds <= {str, int, bool} or (kinds <= {int, float} and math.isfinite(sum(filter(None, column))))
 
 
-def _record_maker(names: list[str]) -> Callable[..., Any]:
+@lru_cache(maxsize=16)  # To define a struct takes longer than to read a small file.
+def _record_maker(*names: str) -> Callable[..., Any]:
     """What makes a record of a row's values. A struct is several times faster to build and encode than a dict."""
     if not are_field_names(names):
         return partial(_as_dict, names)
@@ -154,5 +155,5 @@ def _record_maker(names: list[str]) -> Callable[..., Any]:
     return msgspec.defstruct("Row", list(fields), rename=fields, gc=False)
 
 
-def _as_dict(names: list[str], *values: Any) -> dict[str, Any]:
+def _as_dict(names: Sequence[str], *values: Any) -> dict[str, Any]:
     return dict(zip(names, values, strict=True))

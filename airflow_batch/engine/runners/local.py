@@ -17,7 +17,6 @@ from airflow_batch.engine.stages.base import Capacity, StageFailedError, failing
 from airflow_batch.engine.start import begin_redrive, claim_for, start_run
 from airflow_batch.engine.state.manifest import Schedule, StoredRun
 from airflow_batch.engine.state.outcomes import Outcome
-from airflow_batch.engine.state.plans import Plan
 from airflow_batch.errors import BatchError, NotReadyError
 from airflow_batch.pipeline import InvalidInputError, Pipeline, Stage, resolve_input
 from airflow_batch.store import Store
@@ -129,30 +128,31 @@ class LocalRunner:
         started = time.monotonic()
         self.run.observer.stage_starting(stage)
         try:
-            plan = self._patiently(stage, partial(steps.split, self.run, stage, capacity))
-            broken = self._run_ranges(stage, plan, capacity) if plan.ranges else None
+            # Each step loads the plan for itself, and one of many files is too large to be held twice.
+            ranges = len(self._patiently(stage, partial(steps.split, self.run, stage, capacity)).ranges)
+            broken = self._run_ranges(stage, ranges, capacity) if ranges else None
             collect = partial(steps.collect, self.run, stage, capacity, broken)
-            outcome = self._patiently(stage, partial(self._apart, stage, plan, collect))
+            outcome = self._patiently(stage, partial(self._apart, stage, ranges, collect))
         except BatchError as error:
             return str(error)
         log_stage(self.run, stage, outcome, time.monotonic() - started)
         return outcome.error
 
-    def _apart(self, stage: Stage, plan: Plan, collect: Callable[[], Outcome]) -> Outcome:
+    def _apart(self, stage: Stage, ranges: int, collect: Callable[[], Outcome]) -> Outcome:
         """Collects in a child process where that calls the user's code, which might otherwise end the whole run."""
         if not (self.can_fork and stage.runs_user_code):
             return collect()
         try:
             return call_in_child(collect)
         except CrashError:
-            if plan.ranges:  # It ran a range that had been left, and now finds the record at fault.
+            if ranges:  # It ran a range that had been left, and now finds the record at fault.
                 return call_in_child(collect)
             with failing_as(stage, self.run.begin(stage.id)):
                 raise
 
-    def _run_ranges(self, stage: Stage, plan: Plan, capacity: Capacity) -> str | None:
+    def _run_ranges(self, stage: Stage, ranges: int, capacity: Capacity) -> str | None:
         """Returns why a range broke off, if one did."""
-        at_once = min(len(plan.ranges), self.workers, runner_class(stage).max_ranges_at_once(stage) or self.workers)
+        at_once = min(ranges, self.workers, runner_class(stage).max_ranges_at_once(stage) or self.workers)
 
         def run_one(number: int) -> None:
             steps.run_range(self.run, stage, number, capacity)
@@ -160,7 +160,7 @@ class LocalRunner:
         try:
             run_on_workers(
                 run_one,
-                len(plan.ranges),
+                ranges,
                 at_once,
                 partial(self.run.observer.while_ranges_run, stage),
                 isolated=self.can_fork and stage.runs_user_code,

@@ -1,5 +1,6 @@
 """A reader outside any loop: its pieces are shared among ranges, which copy their records to the work store."""
 
+import gc
 import math
 import time
 from bisect import bisect_left
@@ -36,6 +37,8 @@ from airflow_batch.settings import MB
 from airflow_batch.stats import Counts
 
 _QUICK_BYTES, _QUICK_PIECES = 16 * MB, 16
+_PIECES_PER_COMMIT = 500
+"""Until its commit, each piece takes a few kilobytes of memory."""
 
 
 class SourceRunner(RangedRunner[SourcePlan]):
@@ -203,9 +206,11 @@ class SourceRunner(RangedRunner[SourcePlan]):
                             out.counts.failed > allowed
                             or time.monotonic() > due
                             or out.output.size > limits.segment_bytes
+                            or len(piece_ends) >= _PIECES_PER_COMMIT
                         ):
                             out.commit(bookmark=(at, read), piece_ends=piece_ends, findings=findings)
                             piece_ends, findings = {}, {}
+                            gc.collect(0)  # Each file's reader leaves cycles, which would otherwise pile up.
                             allowed = limit - failure_counts.beside(journal.state.generation)
                             due = time.monotonic() + limits.checkpoint_seconds
                             if out.counts.failed > allowed:

@@ -17,6 +17,7 @@ from airflow_batch.errors import StoreError
 from airflow_batch.lists.stored import Segment
 from airflow_batch.stats import Counts
 from airflow_batch.store import Store
+from airflow_batch.values import encode
 
 
 class SupersededError(StoreError):
@@ -72,6 +73,11 @@ class Commit(Struct, omit_defaults=True):
     """A reader's `Chunk.findings`, by piece."""
     ends_range: bool = False
     """No record of the range is left to run."""
+
+    def __post_init__(self) -> None:
+        # Many small files mostly have the same findings, which are then held once.
+        alike: dict[bytes, dict[str, Any]] = {}
+        self.findings = {piece: alike.setdefault(encode(found), found) for piece, found in self.findings.items()}
 
     @property
     def has_gaps(self) -> bool:
