@@ -82,7 +82,10 @@ class MessageSource(AcknowledgingSource):
 
     def peek(self, limit: int, consumer: Consumer) -> Iterable[Message]:
         """The first messages, for `try`. It must leave them in the source."""
-        raise BatchError(f"{type(self).__name__} cannot show its messages without taking them. Give the stage a mock.")
+        raise BatchError(
+            f"{type(self).__name__} cannot show its messages without taking them. Give the stage a mock. "
+            "See docs/queues.md."
+        )
 
     def report_of(self, messages: Iterable[Message], stage_id: str, output: ListWriter, failures: ListWriter) -> Report:
         started, total, failed = time.monotonic(), 0, 0
@@ -117,4 +120,5 @@ class MessageSource(AcknowledgingSource):
         if self.format == "text":
             return body.decode()
         value = decode(body.removeprefix(b"\xef\xbb\xbf"))
-        return copy_json(value, _BODY_NESTING) if body.count(b"[") + body.count(b"{") > _BODY_NESTING else value
+        may_be_deep = len(body) > _BODY_NESTING and body.count(b"[") + body.count(b"{") > _BODY_NESTING
+        return copy_json(value, _BODY_NESTING) if may_be_deep else value

@@ -120,7 +120,7 @@ class AcknowledgingRunner(StageRunner):
         except Exception as error:
             raise BatchError(
                 f"Stage {self.stage.id!r} could not let go of what run {batch.run_id!r} has read: {explain(error)} "
-                "Nothing is lost: a redrive of that run, or the next run, finishes this first."
+                "Nothing is lost: a redrive of that run, or the next run, finishes this first. See docs/queues.md."
             ) from error
         log.getChild("summary").info("Stage %r: %s.", self.stage.id, self.summary(batch))
         if refused:

@@ -25,7 +25,7 @@ class InboxRunner(AcknowledgingRunner, SourceRunner):
             if previous.basis != self.basis():
                 raise BatchError(
                     "It has let go of its files, so it cannot read them again as it has been edited. Undo the edit, "
-                    "or put the files back for the next run."
+                    "or put the files back for the next run. See docs/queues.md."
                 )
             previous.fingerprint = self.run.fingerprint(self.stage)
             return previous

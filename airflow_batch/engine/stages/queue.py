@@ -1,7 +1,6 @@
 """A source of messages: one task takes a batch, and the run's end acknowledges it."""
 
 import logging
-import math
 import time
 from collections.abc import Iterator
 from functools import cached_property, partial
@@ -63,7 +62,7 @@ class QueueRunner(AcknowledgingRunner):
         try:
             failed = failed_messages(self.run, self.stage)
         except UntraceableError as error:
-            log.warning("Stage %r acknowledges no message, as %s.", self.stage.id, error)
+            log.warning("Stage %r acknowledges no message, as %s. See docs/queues.md.", self.stage.id, error)
             return batch.done, batch.held
         done = [each for each in batch.held if each.id not in failed]
         return [*batch.done, *done], [each for each in batch.held if each.id in failed]
@@ -79,7 +78,9 @@ class QueueRunner(AcknowledgingRunner):
         if (taken.source_folder, taken.format) == (self.source_folder, self.source.format):
             return Report(*(outcome.member(name, self.store) for name in self.stage.reports))
         if (batch := read_batch(self.store, taken.source_folder)).run != self.run.folder or batch.has_let_go:
-            raise BatchError("It has acknowledged messages, so this run cannot read them anew. Undo the edit.")
+            raise BatchError(
+                "It has acknowledged messages, so this run cannot read them anew. Undo the edit. See docs/queues.md."
+            )
         return None
 
     def _take(self, attempt: Attempt) -> Report:
@@ -87,16 +88,15 @@ class QueueRunner(AcknowledgingRunner):
         self.store.delete(f"{self.folder}/taken.json")
         take_turn(self.store, self.stage)
         received: dict[str, Delivery] = {}
-        deadline = time.monotonic() + (timeout := self.stage.spec.timeout or math.inf)
+        deadline = time.monotonic() + (timeout := self.stage.spec.timeout or 0)
 
         def messages() -> Iterator[Message]:
-            seen = set()
             for message in source.receive(self.consumer):
-                received[message.id] = Delivery(message.id, message.receipt)  # Only the latest receipt is sure to work.
-                if message.id not in seen and message.id not in earlier.owed:
-                    seen.add(message.id)
+                is_new = (name := message.id) not in received
+                received[name] = Delivery(name, message.receipt)  # Only the latest receipt is sure to work.
+                if is_new and name not in earlier.owed:
                     yield message
-                if time.monotonic() > deadline:
+                if timeout and time.monotonic() > deadline:
                     raise timed_out(timeout)
 
         def read() -> Report:

@@ -81,6 +81,7 @@ def why_overtaken(run: StoredRun) -> str | None:
         if share and not share.is_done and (batch := read_batch(run.store, share.folder)).run != run.folder:
             return (
                 f"Run {batch.run_id!r} has read from the source of stage {stage_id!r} since this one did, so what this "
-                "run has left undone is no longer its own, and could be done twice. Leave it to the next run."
+                "run has left undone is no longer its own, and could be done twice. Leave it to the next run. "
+                "See docs/queues.md."
             )
     return None

@@ -12,6 +12,7 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Collection, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
+from itertools import chain
 from types import SimpleNamespace
 from typing import Any
 
@@ -84,9 +85,9 @@ class Kafka(Broker):
         positions, finished, failed = self._positions(), _by_partition(done), _by_partition(returned)
         offsets = {}
         for number in (finished.keys() | failed.keys()) & positions.keys():
-            position, taken = positions[number], finished[number] | failed[number]
-            position.open = sorted({*position.open, *(x for x in taken if x >= position.next)} - finished[number])
-            position.next = max(position.next, max(taken) + 1)
+            position, ended, left = positions[number], finished[number], failed[number]
+            position.open = sorted({*position.open, *(x for x in left if x >= position.next)} - ended)
+            position.next = max(position.next, max(chain(ended, left)) + 1)
             offsets[number] = position.wanted_from(0)
             position.committed.append(offsets[number])
         self._save(positions)
@@ -97,7 +98,7 @@ class Kafka(Broker):
             if error.args[0].code() in (KafkaError.UNKNOWN_MEMBER_ID, KafkaError.REBALANCE_IN_PROGRESS):
                 raise QueueError(
                     f"The group {self.group!r} has other consumers, so Kafka refuses its offsets from this one. Stop "
-                    "them, and give each pipeline a group of its own."
+                    "them, and give each pipeline a group of its own. See docs/queues.md."
                 ) from None
             raise
         for number, offset in offsets.items():
@@ -145,13 +146,15 @@ class Kafka(Broker):
                 if error and offset < position.next:
                     raise QueueError(
                         f"Partition {number} of {self.queue!r} ends at offset {offset}, but the group {self.group!r} "
-                        f"has read it up to {position.next}. If the topic was made anew, use another group."
+                        f"has read it up to {position.next}. If the topic was made anew, use another group. "
+                        "See docs/queues.md."
                     )
                 if error:
                     unfinished.discard(number)
                 elif offset == wanted[number]:
-                    left, wanted[number] = left - 1, position.wanted_from(offset + 1)
-                    yield _message(message)
+                    left -= 1
+                    wanted[number] = offset + 1 if offset >= position.next else position.wanted_from(offset + 1)
+                    yield _message(message, number, offset)
                 else:
                     behind[number] = offset
             for number in (each for each, offset in behind.items() if wanted[each] - offset > _WORTH_A_SEEK):
@@ -174,18 +177,19 @@ def _checked(answers: list[Any]) -> list[Any]:
 
 
 def _by_partition(deliveries: Sequence[Delivery]) -> dict[int, set[int]]:
-    offsets = defaultdict(set)
-    for number, _, offset in (each.id.partition("-") for each in deliveries):
-        offsets[int(number)].add(int(offset))
-    return offsets
+    offsets = defaultdict(list)
+    for each in deliveries:
+        number, _, offset = each.id.partition("-")
+        offsets[number].append(offset)
+    return defaultdict(set, {int(number): set(map(int, texts)) for number, texts in offsets.items()})
 
 
-def _message(given: Any) -> Message:
-    number, offset, key, headers = given.partition(), given.offset(), given.key(), given.headers()
+def _message(given: Any, number: int, offset: int) -> Message:
+    key, headers = given.key(), given.headers()
     attributes = {
         "partition": number,
         "offset": offset,
         "key": None if key is None else text_of(key),
-        "headers": {name: None if value is None else text_of(value) for name, value in headers or ()},
+        "headers": {name: None if value is None else text_of(value) for name, value in headers} if headers else {},
     }
     return Message(f"{number}-{offset}", given.value(), attributes)
