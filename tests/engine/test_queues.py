@@ -4,6 +4,7 @@ import json
 import os
 import sqlite3
 from collections import Counter
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -88,6 +89,18 @@ def test_a_failure_is_traced_to_its_message_or_holds_back_all(between, items, le
     box.send(1, 2, 3, 4)
     run({"stages": [TAKE, *between, *loop(refusing(3), items=items, **LENIENT)], "result": 1}, tmp_path)
     assert (box.left, box.held & box.bodies.keys()) == (left, set())
+
+
+@pytest.mark.parametrize(
+    ("failing", "config", "fails"),
+    [(1, {}, False), (2, {}, False), (3, {}, True), (1, {"fail_if_all_fail": True}, True)],
+)
+def test_a_few_messages_that_all_fail_go_back_without_failing_the_run(failing, config, fails, box, tmp_path):
+    box.send(1, *[3] * failing)
+    each = loop(refusing(3), items="{{stages.take.output[?body > `1`]}}", break_on_error=False, **config)
+    with pytest.raises(BatchError, match="fail_if_all_fail") if fails else nullcontext():
+        run({"stages": [TAKE, *each], "result": 1}, tmp_path)
+    assert (box.left, box.held & box.bodies.keys()) == ([1] * fails + [3] * failing, set())
 
 
 def test_a_failure_in_a_nested_loop_or_a_table_is_traced(box, tmp_path):

@@ -92,7 +92,8 @@ class ForEach(Component):
     break_on_error: bool = True
     """False is short for `max_failed_records: -1`."""
     fail_if_all_fail: bool = True
-    """The loop fails if it had records and all of them failed, whatever the limits."""
+    """The loop fails if it had records and all of them failed, whatever the limits. Over the messages of a queue,
+    that takes at least 3 records, unless this is written out."""
     variables: dict[str, Any] = Field(default_factory=dict)
     """The loop's variables and their first values, carried from record to record."""
     on_complete: Annotated[list[str], Verbatim()] = Field(default_factory=list)

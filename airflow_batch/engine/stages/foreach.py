@@ -139,7 +139,7 @@ class ForEachRunner(RangedRunner[LoopPlan]):
             settle(self.run, self.stage, plan)
 
     def error_for(self, plan: LoopPlan, commits: StageCommits) -> BatchError | None:
-        limit = FailureLimit.of(self.config, plan.count)
+        limit = FailureLimit.of(self.config, plan.count, plan.has_messages)
         error = limit.error_for(self.stage.id, commits.counts, plan.count, commits.errors)
         return error or budget_error(self.run, self.stage)
 

@@ -70,7 +70,7 @@ class LoopRange:
     ) -> None:
         self._run, self._stage, self._config, self._plan, self._number = run, stage, config, plan, number
         self._store, self._bounds = run.store, plan.ranges[number]
-        self._limit = FailureLimit.of(config, plan.count)
+        self._limit = FailureLimit.of(config, plan.count, plan.has_messages)
         self._failure_counts = FailureCounts(run.store, plan, number)
         self._removes = plan.is_removal(number)
         tasks = 1 if self._removes else len(plan.ranges) - bool(plan.removed)
