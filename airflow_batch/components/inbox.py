@@ -5,7 +5,6 @@ import logging
 import os
 import posixpath
 from collections.abc import Iterator, Mapping, Sequence
-from hashlib import sha256
 from itertools import count, takewhile
 from pathlib import Path
 from tempfile import SpooledTemporaryFile
@@ -23,12 +22,13 @@ from airflow_batch.formats.chunk import Chunk, Malformed
 from airflow_batch.formats.file_errors import FileAccessError, FileError, explained
 from airflow_batch.formats.files import File, SourceChangedError, locate
 from airflow_batch.formats.findings import conflict_in
-from airflow_batch.formats.moving import Location, have_same_content, move
+from airflow_batch.formats.moving import Location, have_same_content, move, unmoved
 from airflow_batch.formats.paths import is_url, join_path
 from airflow_batch.settings import MB
 
 log = logging.getLogger(__name__)
 
+_PAGE = "See docs/queues.md."
 WHOLE_FILE = 0
 """The `line` of the failure that stands for a file which goes to quarantine."""
 
@@ -49,7 +49,8 @@ class Inbox(AcknowledgingSource, FileSearch):
     def problems(cls, config: Mapping[str, Any], placement: Placement) -> Iterator[tuple[str, str]]:
         yield from super().problems(config, placement)
         for key in (each for each in ("archive", "quarantine") if config.get(each) and placement.in_loop):
-            yield key, "Files are moved when the run ends, which is for a reader outside loops. Use move_file here."
+            advice = f"Use move_file here. {_PAGE}"
+            yield key, f"Files are moved when the run ends, which is for a reader outside loops. {advice}"
 
     def resource(self) -> str:
         return "files"  # A receipt says all about its file.
@@ -60,8 +61,20 @@ class Inbox(AcknowledgingSource, FileSearch):
         if not (own := tuple(f"{_normal(each)}/" for each in places)):
             return files
         if any(f"{root}/".startswith(own) for root in self._roots(folder)):
-            raise FileError("path lies within the archive or the quarantine, so its files would never leave the inbox.")
+            raise FileError(
+                f"path lies within the archive or the quarantine, so its files would never leave the inbox. {_PAGE}"
+            )
         return [file for file in files if not _normal(file.path).startswith(own)]
+
+    def may_be_empty(self, folder: Path) -> bool:
+        """An archive empties the inbox, so no match is normal. A folder that is missing is more likely a mistake."""
+        if not self.archive or self.wait or "missing_ok" in self.model_fields_set:
+            return self.missing_ok
+        for root in self._roots(folder):
+            with explained("list", root, self.conn_id):
+                if not Location.of(root, self.conn_id).system.has_folder(root):
+                    raise FileError(f"The inbox {root} does not exist. If that may happen, set missing_ok. {_PAGE}")
+        return True
 
     def deliveries(self, files: Sequence[File], errors: Mapping[str, str], folder: Path) -> Iterator[Delivery]:
         """Where each file is to go, with its path below the glob's start. Those with `errors` go to quarantine."""
@@ -80,10 +93,8 @@ class Inbox(AcknowledgingSource, FileSearch):
         for path, receipt in (each for each in done if each.receipt):
             file = File(path, **receipt["file"])
             try:
-                if (current := file.current()) == file:
-                    _put_away(file, Location(*receipt["to"]), receipt["error"])
-                elif current:
-                    file.check()
+                if found := unmoved(file):
+                    _put_away(found, Location.of(path, file.conn_id), Location(*receipt["to"]), receipt["error"])
             except SourceChangedError:
                 log.info("%s has been delivered again since it was read, and stays for the next run.", path)
 
@@ -131,23 +142,19 @@ def all_or_nothing(file: File, chunks: Iterator[Chunk], allowed: int) -> Iterato
     yield Chunk(0, b"", findings=findings)
 
 
-def _put_away(file: File, wanted: Location, error: str | None) -> None:
+def _put_away(file: File, source: Location, wanted: Location, error: str | None) -> None:
     target = next(each for each in _names(file, wanted) if not (held := each.file()) or have_same_content(file, held))
     if error:  # First, since nothing would write it after a crash that came just behind the move.
         note = f"{target.path}.error.txt"
         with explained("write", note, target.conn_id), create(note, target.conn_id) as stream:
             stream.write(f"{error}\n".encode(errors="backslashreplace"))
-    move(Location.of(file.path, file.conn_id), target, only=file)
+    move(source, target, only=file)
 
 
 def _names(file: File, wanted: Location) -> Iterator[Location]:
     """The file's own name, and then others. A serial number would take a look at every earlier file of that name."""
     yield wanted
-    folder, name = posixpath.split(wanted.path)
-    stem, dot, extensions = name.partition(".")
-    for turn in count():
-        mark = sha256(f"{file.size} {file.version} {turn}".encode()).hexdigest()[:8]
-        yield Location(f"{folder}/{stem}-{mark}{dot}{extensions}", wanted.conn_id)
+    yield from (wanted.marked(f"{file.size} {file.version} {turn}") for turn in count())
 
 
 def _normal(path: str) -> str:

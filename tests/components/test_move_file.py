@@ -4,9 +4,10 @@ from types import SimpleNamespace
 import pytest
 
 from airflow_batch.components.builtin.move_file import MoveFile
-from airflow_batch.formats import moving
+from airflow_batch.formats import file_systems, moving
 from airflow_batch.formats.files import FileError, SourceChangedError
 from airflow_batch.formats.paths import PathError
+from tests.engine.rig import Killed
 from tests.support.files import context
 from tests.support.running import loop, run, stage
 
@@ -107,6 +108,36 @@ def test_a_file_that_grows_while_it_is_copied_is_kept(s3, tmp_path, monkeypatch)
     with pytest.raises(SourceChangedError):
         move(tmp_path, "a.csv", s3.url("a.csv"), conn_id=s3.conn_id)
     assert (path.read_text(), s3.listing()) == ("12", [])
+
+
+@pytest.mark.parametrize(
+    ("here", "there", "step"),
+    [("local", "s3", "rename"), ("sftp", "local", "rename"), ("s3", "sftp", "remove_version")],
+)
+def test_a_file_that_is_replaced_after_the_last_check_is_kept(stores, tmp_path, monkeypatch, here, there, step):
+    (here := stores(here)).put("in/a.csv", b"1")
+    there, kind = stores(there), type(file_systems.file_system_of(here.url("in"), None))
+    original = getattr(kind, step)
+    monkeypatch.setattr(kind, step, lambda *arguments: here.put("in/a.csv", b"22") or original(*arguments))
+    with pytest.raises(SourceChangedError):
+        move(tmp_path, here.url("in/a.csv"), there.url("done/"))
+    assert (here.contents(), there.contents()) == ({"in/a.csv": b"22"}, {"done/a.csv": b"1"})
+
+
+@pytest.mark.parametrize("step", ["remove", "rename"], ids=["killed while it is hidden", "refused a rename"])
+def test_a_move_from_a_server_ends_well_though(stores, tmp_path, monkeypatch, step):
+    (server := stores("sftp")).put("a.csv", b"1")
+
+    def fail(*arguments):
+        monkeypatch.setattr(file_systems.Sftp, step, getattr(file_systems.Server, step))
+        raise Killed if step == "remove" else PermissionError
+
+    monkeypatch.setattr(file_systems.Sftp, step, fail)
+    if step == "remove":
+        with pytest.raises(Killed):
+            move(tmp_path, server.url("a.csv"), "a.csv")
+    move(tmp_path, server.url("a.csv"), "a.csv")
+    assert (server.contents(), (tmp_path / "a.csv").read_bytes()) == ({}, b"1")
 
 
 @pytest.mark.parametrize(("source", "target"), [("folder", "b"), ("a", "folder")])

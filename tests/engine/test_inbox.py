@@ -7,7 +7,7 @@ import pytest
 
 from airflow_batch.components import inbox
 from airflow_batch.errors import BatchError
-from airflow_batch.formats import moving
+from airflow_batch.formats import file_systems, moving
 from airflow_batch.pipeline import InvalidPipelineError
 from tests.engine.rig import Killed
 from tests.support.running import CommandLine, lay_out, loop, python, redrive, report, run, stage
@@ -50,7 +50,7 @@ def place(request):
 
 def reading(place, *further, **config):
     folders = {"path": "in/*", "archive": "done", "quarantine": "bad"} | config.pop("folders", {})
-    config = {key: place.start + name for key, name in folders.items()} | place.config | {"missing_ok": True} | config
+    config = {key: place.start + name for key, name in folders.items()} | place.config | config
     return {"stages": [stage("read", "read_file", config), *further], "result": "{{stages.read.output[*].id}}"}
 
 
@@ -83,32 +83,94 @@ def test_a_file_delivered_again_during_the_run_stays_and_replaces_nothing(place,
     assert next(iter(files)).startswith("done/a-")
 
 
-def test_a_file_that_is_replaced_just_before_its_rename_is_put_back(disk, tmp_path, monkeypatch):
+def before(monkeypatch, kind, method, *events):
+    """Has each event happen just before one call of a file system's method, in turn."""
+    original, waiting = getattr(kind, method), list(events)
+
+    def late(*arguments):
+        if waiting:
+            waiting.pop(0)()
+        return original(*arguments)
+
+    monkeypatch.setattr(kind, method, late)
+
+
+def kill():
+    raise Killed
+
+
+def kind_of(place):
+    return type(file_systems.file_system_of(place.start, None))
+
+
+@pytest.fixture(params=["same", "other"])
+def archive(request, place, tmp_path, monkeypatch):
+    """A place for the archive, in the inbox's store or in another."""
+    if request.param == "same":
+        return place
+    if "://" in place.start:
+        return Disk(tmp_path / "elsewhere")
+    monkeypatch.setattr(file_systems.Disk, "rename_to_folder", lambda *_: False)  # As between two disks.
+    return place
+
+
+@pytest.mark.parametrize("dies", [False, True], ids=["lives", "dies"])
+def test_a_file_that_is_delivered_again_after_the_last_check_is_read_next(dies, place, archive, tmp_path, monkeypatch):
+    place.put("in/a.csv", b"id\n1\n")
+    pipeline, kind = reading(place, archive=f"{archive.start}done"), kind_of(place)
+    step = "remove_version" if kind is file_systems.S3 else "rename"
+    before(monkeypatch, kind, step, lambda: place.put("in/a.csv", b"id\n22\n"))
+    if dies and step == "rename":
+        before(monkeypatch, kind, "rename_if_free", kill)
+        with pytest.raises(Killed):
+            run(pipeline, tmp_path, run_id="first")
+    else:
+        assert run(pipeline, tmp_path, run_id="first") == ["1"]
+        assert place.files()["in/a.csv"] == b"id\n22\n"
+
+    assert run(pipeline, tmp_path, run_id="second") == ["22"]
+    files = place.files() | archive.files()
+    assert b"id\n22\n" in files.values()
+    assert all(name.startswith("done/a") for name in files)
+
+
+@pytest.mark.parametrize("place", ["disk", pytest.param("sftp", marks=pytest.mark.slow)], indirect=True)
+class TestSettingAside:
+    def test_a_file_that_is_put_back_replaces_no_newer_one(self, place, tmp_path, monkeypatch):
+        place.put("in/a.csv", b"id\n1\n")
+        before(monkeypatch, kind_of(place), "rename", lambda: place.put("in/a.csv", b"id\n22\n"))
+        before(monkeypatch, kind_of(place), "rename_if_free", lambda: place.put("in/a.csv", b"id\n333\n"))
+        assert [run(reading(place), tmp_path, run_id=name) for name in "ab"] == [["1"], ["22", "333"]]
+
+    def test_a_run_that_dies_while_a_file_is_hidden_is_finished(self, place, archive, tmp_path, monkeypatch):
+        place.put("in/a.csv", b"id\n1\n")
+        pipeline = reading(place, archive=f"{archive.start}done")
+        before(monkeypatch, kind_of(place), "rename_to_folder" if archive is place else "remove", kill)
+        with pytest.raises(Killed):
+            run(pipeline, tmp_path, run_id="first")
+        place.put("in/a.csv", b"id\n22\n")
+
+        assert run(pipeline, tmp_path, run_id="second") == ["22"]
+        assert sorted((place.files() | archive.files()).values()) == [b"id\n1\n", b"id\n22\n"]
+
+
+def test_an_empty_inbox_is_an_empty_list_unless_it_is_missing_or_must_have_files(place, tmp_path):
+    place.put("in/.keep", b"")
+    assert run(reading(place), tmp_path, run_id="empty") == []
+    with pytest.raises(BatchError, match="No file matches"):
+        run(reading(place, missing_ok=False), tmp_path, run_id="strict")
+    missing = f"{place.start.rstrip('/')}-x/*" if isinstance(place, InBucket) else f"{place.start}typo/*"
+    with pytest.raises(BatchError, match=r"The inbox .* does not exist"):
+        run(reading(place, path=missing), tmp_path, run_id="missing")
+    assert run(reading(place, path=missing, missing_ok=True), tmp_path, run_id="allowed") == []
+
+
+def test_an_empty_inbox_empties_no_table(disk, tmp_path):
     disk.put("in/a.csv", b"id\n1\n")
-    renamed = moving._renamed
-
-    def late(source, target):
-        monkeypatch.undo()
-        disk.put("in/a.csv", b"id\n22\n")
-        return renamed(source, target)
-
-    monkeypatch.setattr(moving, "_renamed", late)
-    run(reading(disk), tmp_path)
-    assert disk.files() == {"in/a.csv": b"id\n22\n"}
-
-
-@pytest.mark.slow
-def test_a_file_that_is_replaced_on_s3_just_before_its_removal_stays(s3, tmp_path, monkeypatch):
-    (bucket := InBucket(s3)).put("in/a.csv", b"id\n1\n")
-    remove = moving._remove
-
-    def late(source, only):
-        bucket.put("in/a.csv", b"id\n22\n")
-        remove(source, only)
-
-    monkeypatch.setattr(moving, "_remove", late)
-    run(reading(bucket), tmp_path)
-    assert bucket.files() == {"in/a.csv": b"id\n22\n", "done/a.csv": b"id\n1\n"}
+    load = stage("load", "write_table", {"data": ROWS, "sqlite": "shop.db", "table": "rows", "mode": "replace"})
+    run(reading(disk, load), tmp_path, run_id="full")
+    with pytest.raises(BatchError, match="empty"):
+        run(reading(disk, load), tmp_path, run_id="later")
 
 
 @pytest.mark.parametrize("next_id", ["first", "second"], ids=["resumed", "abandoned"])

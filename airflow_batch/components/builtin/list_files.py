@@ -40,9 +40,13 @@ class FileSearch(Component):
         """Those of the glob's matches that count."""
         return files
 
+    def may_be_empty(self, folder: Path) -> bool:
+        """Whether no match is an empty list."""
+        return self.missing_ok
+
     def _found(self, context: StageContext) -> list[File]:
         files = self.wanted(find(self.path, context.folder, self.conn_id), context.folder)
-        if files or self.missing_ok:
+        if files or self.may_be_empty(context.folder):
             return files
         problem = f"No file matches {locate(self.path, context.folder, self.conn_id)}"
         if self.wait:

@@ -76,7 +76,8 @@ class ReadFile(Source, Inbox):
     The output is the list of records, which may be of any length. A malformed line or row is left out and listed in
     `stages.ID.failures` with its text, `path` and `line`; by default, one of them fails the stage. A file that is
     cut off, or that changes while it is read, fails it too. With `archive` and `quarantine` the stage is an inbox,
-    which moves its files away once the run has succeeded, and goes on past a malformed one.
+    which moves its files away once the run has succeeded, and goes on past a malformed one. With `archive`, an empty
+    inbox is an empty list.
     """
 
     example: ClassVar[dict[str, Any]] = {
@@ -144,7 +145,7 @@ class ReadFile(Source, Inbox):
     def matches(self, context: StageContext) -> list[File]:
         if isinstance(self.path, str):
             return super().matches(context)
-        if not (self.path or self.missing_ok):
+        if not (self.path or self.may_be_empty(context.folder)):
             raise FileError("path is an empty list, so there is no file to read. If that may happen, set missing_ok.")
         searches = (self.model_copy(update={"path": path}) for path in self.path)
         return list({file.path: file for search in searches for file in search.matches(context)}.values())
