@@ -27,6 +27,7 @@ from airflow_batch.errors import BatchError
 from airflow_batch.expressions import Tree
 from airflow_batch.expressions.tree import invoke, path
 from airflow_batch.pipeline import Pipeline, Stage
+from airflow_batch.pipeline.data_flow import queues_of
 from airflow_batch.store import Store, upgrade
 from airflow_batch.values import LazyList, decode, encode
 
@@ -114,7 +115,8 @@ class _Trial(Rehearsal):
 
     def items(self, loop: Stage, items: list[Any] | LazyList, config: ForEach) -> Any:
         step = self._tracer.latest[loop.id]
-        limit = FailureLimit.of(config, total := len(items))
+        has_messages = not loop.placement.in_loop and bool(queues_of(self._pipeline, loop.trees["items"]))
+        limit = FailureLimit.of(config, total := len(items), has_messages)
         step.total = total
         step.allowed_failures = limit.allowed if limit.all_may_fail else min(limit.allowed, max(total - 1, 0))
         # A whole list keeps its columns, and so their checks.
