@@ -13,7 +13,6 @@ stages:
       path: "{{ input.folder }}/inbox/*.csv"
       archive: "{{ input.folder }}/archive/{{ run.id }}"
       quarantine: "{{ input.folder }}/quarantine/{{ run.id }}"
-      missing_ok: true
       columns: {id: string, quantity: integer}
       path_as: file
   - {id: load, component: write_table, config: {data: "{{ stages.rows.output }}", conn_id: shop, table: deliveries, key: [id]}}

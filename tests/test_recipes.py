@@ -190,6 +190,7 @@ def test_a_failed_mirror_cannot_overwrite_the_rows_of_a_later_run(run, services)
 
 
 def test_an_inbox_that_was_never_used_is_no_error(run, services):
+    (services.folder / "deliveries/inbox").mkdir(parents=True)
     assert run("inbox", folder=str(services.folder / "deliveries")) == {"rows": 0, "rejected": []}
 
 

@@ -37,10 +37,10 @@ class InboxRunner(AcknowledgingRunner, SourceRunner):
 
     def verdict(self, batch: Batch) -> tuple[list[Delivery], list[Delivery]]:
         """Every file is done. Its failed records are in the run, where a redrive finds them."""
-        plan, outcome = self._required_plan(), self.run.outcome(self.stage.id)
+        files, outcome = self._files(self._required_plan()), self.run.outcome(self.stage.id)
         failures = outcome.member("failures", self.store) if outcome else ()
         errors = {each["path"]: each["message"] for each in failures if each["line"] == WHOLE_FILE}
-        return list(self.source.deliveries(self._files(plan), errors, self.consumer.folder)), []
+        return list(self.source.deliveries(files, errors, self.consumer.folder)), []
 
     def summary(self, batch: Batch) -> str:
         is_bad = [bool(each.receipt["error"]) for each in batch.done if each.receipt]
