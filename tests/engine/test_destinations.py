@@ -140,7 +140,10 @@ class Shop(World):
         return "\n".join(map(str, self.history))
 
     def is_held_back(self, run_id):
-        return "records have failed" in StoredRun.find(self.store, "test", run_id).end().watermark
+        """A restart's failures hold nothing back if the run has moved the watermark past its rows before."""
+        note = StoredRun.find(self.store, "test", run_id).end().watermark
+        stays_at = re.search(r"at (\d+), as records have failed", note)
+        return stays_at is not None and int(stays_at[1]) < max(row["day"] for row in self.days[int(run_id[4:]) - 1])
 
     def _run(self, store, pipeline, run_id, restart=False):
         start = datetime(2026, 1, int(run_id[4:]), tzinfo=UTC)
