@@ -1,5 +1,6 @@
 """Reads what became of a plan's records from its journals, into the tables that the matcher and the ledger work on."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from itertools import compress
@@ -19,7 +20,7 @@ from airflow_batch.values import LazyList, encode_lines
 
 KeyFormula = Callable[[Any], Any]
 
-_NOT_SKIPPED = bytes(mark not in (SKIPPED, CACHED) for mark in range(256))
+_NOT_SKIPPED = re.compile(b"[^%s]+" % re.escape(bytes([SKIPPED, CACHED])))
 _INDICES_PER_BATCH = 1_000_000
 
 
@@ -97,21 +98,21 @@ def outcomes(tables: Tables, plan: LoopPlan, *, with_results: bool, with_items: 
             has_results = with_results and were_results_kept([state])
             start = plan.ranges[number].start
             for block in blocks_from(tables.store, plan, number, state, start, _lines, with_results=has_results):
-                wanted = block.marks.translate(_NOT_SKIPPED)
-                if not (positions := list(compress(range(len(wanted)), wanted))):
+                if not (spans := [each.span() for each in _NOT_SKIPPED.finditer(block.marks)]):
                     continue
+                positions = _within(range(len(block.marks)), spans)
                 for position, work in block.nested_work.items():
                     block.results[position] = work if block.marks[position] == PENDING else block.results[position]
-                flags = bytes(compress(block.inherited, wanted)) if block.inherited else bytes(len(positions))
+                flags = bytes(_within(block.inherited, spans)) if block.inherited else bytes(len(positions))
                 yield (
-                    encode_lines(list(compress(range(block.start, block.start + len(wanted)), wanted))),
-                    bytes(compress(block.marks, wanted)),
+                    encode_lines(_within(range(block.start, block.start + len(block.marks)), spans)),
+                    bytes(_within(block.marks, spans)),
                     flags,
                     bytes([has_results]) * len(positions),
                     _texts(block.seeds, positions),
                     _texts(block.changes, positions),
-                    b"".join(compress(block.items, wanted)) if with_items else b"\n" * len(positions),
-                    encode_lines(list(compress(block.results, wanted))),
+                    b"".join(_within(block.items, spans)) if with_items else b"\n" * len(positions),
+                    encode_lines(_within(block.results, spans)),
                 )
 
     def numbers(parts: list[bytes]) -> Any:
@@ -166,6 +167,14 @@ def doubts(tables: Tables, plan: LoopPlan) -> str:
 def _lines(data: bytes, short_numbers: bool) -> list[bytes]:
     """The items are only stored, so they are left as JSON."""
     return split_lines(data)
+
+
+def _within(values: Sequence[Any], spans: list[tuple[int, int]]) -> list[Any]:
+    """Nearly all of a block's records have run, or nearly none, so slices are quicker than a look at each."""
+    found: list[Any] = []
+    for start, stop in spans:
+        found += values[start:stop]
+    return found
 
 
 def _texts(by_position: dict[int, str], positions: list[int]) -> bytes:

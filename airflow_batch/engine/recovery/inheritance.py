@@ -68,7 +68,7 @@ class _Inheritance:
         shared = self._shared(memory, ledger) if memory and ledger else Shared()
         items = compared(plan, self._items)
         matcher = Matcher(tables, items, key_lines(self._key), own, shared, has_effects=plan.has_effects)
-        if self._key and (twins := matcher.twins(plan.count)):
+        if self._key and (twins := matcher.twins()):
             raise DuplicateKeyError.of(key_of(item_at(self._items, twins[0]), self._key), *twins)
         if earlier:
             if plan.has_effects and not remember:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from decimal import Decimal
 from hashlib import md5
-from itertools import islice
+from io import BytesIO
 from typing import Any
 
 import msgspec
@@ -15,6 +15,7 @@ from airflow_batch.values import Encoder, Number, decode_lines, exact_number
 KeyLines = Callable[[list[Any]], bytes]
 """Gives the keys of some items as JSON Lines, with equal lines for equal keys, and null for an item without a key."""
 
+_PIECE_BYTES = 16 * 1024
 _sorted = Encoder(order="sorted")
 
 
@@ -74,8 +75,9 @@ def _chosen(lines: Iterable[bytes], only: Iterable[int] | None) -> Iterator[tupl
     upcoming = next(wanted, None)
     for piece in lines:
         if only is None:
-            parts = iter(split_lines(piece))
-            yield from ((b"", some) for some in iter(lambda: b"".join(islice(parts, 256)), b""))  # noqa: B023
+            stream = BytesIO(piece)
+            while some := stream.read(_PIECE_BYTES) + stream.readline():
+                yield b"", some
             continue
         if upcoming is None:
             return

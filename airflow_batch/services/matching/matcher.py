@@ -33,8 +33,6 @@ NO_ATTEMPTS = """(
 HAS_SUCCEEDED = f"(change = 'changed' OR (change = 'added' AND mark = {SUCCEEDED}))"
 """Whether a key has succeeded since it was last removed or forgotten."""
 _NO_OWN = f"(SELECT *, false AS is_latest FROM {NO_ATTEMPTS})"
-_KEYS_PER_PASS = 2_000_000
-"""DuckDB cannot spill all that it needs to count by key, so longer lists are checked a part at a time."""
 
 
 @dataclass(frozen=True)
@@ -91,16 +89,16 @@ class Matcher:
             self.keys = f"(FROM {self.keys} UNION ALL FROM {self.skipped} WHERE key IS NOT NULL)"
         self.matches = tables.make(self._matched(rest, has_effects))
 
-    def twins(self, count: int) -> tuple[int, int] | None:
-        """The indices of two of the `count` items that have one key."""
-        tables, passes = self._tables, count // _KEYS_PER_PASS + 1
-        for part in range(passes if self._is_keyed else 0):
-            keys = f"SELECT key FROM {self.keys} WHERE key IS NOT NULL AND hash(key) % {passes} = {part}"
-            if tables.one(f"FROM ({keys}) GROUP BY key HAVING count(*) > 1 LIMIT 1"):
-                pairs = f"SELECT min(idx, 2) AS pair FROM {self.keys} SEMI JOIN ({keys}) USING (key) GROUP BY key"
-                [(first, second)] = tables.one(f"FROM ({pairs} HAVING count(*) > 1) ORDER BY pair[2] LIMIT 1") or ()
-                return first, second
-        return None
+    def twins(self) -> tuple[int, int] | None:
+        """The indices of the first two items that have one key."""
+        # DuckDB can spill all that it needs to sort, but not to count by key. Short hashes sort twice as fast as keys.
+        keyed = f"(FROM {self.keys} WHERE key IS NOT NULL)"
+        hashes = f"SELECT short, lag(short) OVER (ORDER BY short) AS last FROM (SELECT hash(key) AS short FROM {keyed})"
+        if not (self._is_keyed and self._tables.one(f"FROM ({hashes}) WHERE short = last LIMIT 1")):
+            return None
+        return self._tables.one(f"""
+            SELECT lag(idx) OVER by_key, idx FROM {keyed} WINDOW by_key AS (ORDER BY key, idx)
+            QUALIFY key = lag(key) OVER by_key ORDER BY idx LIMIT 1""")
 
     def unknown(self) -> int:
         """How many items no earlier attempt has held."""

@@ -1,6 +1,7 @@
 """Scratch tables in DuckDB, made from queries, from files in the work store, and from lists."""
 
 import shutil
+from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
@@ -14,7 +15,7 @@ from airflow_batch.store import Store
 from airflow_batch.store.local import LocalStore
 
 BATCH_BYTES = 8 * MB
-_ROWS_PER_FETCH = 2048
+_ROWS_PER_FETCH, _WRITERS = 2048, 2
 _COMPRESSED = "COMPRESSION zstd, COMPRESSION_LEVEL 1, ROW_GROUP_SIZE 65536, ROW_GROUP_SIZE_BYTES '16MB'"
 _COMPRESSED += ", DICTIONARY_SIZE_LIMIT 16"  # Trying a larger dictionary on digests takes longer than all the rest.
 _UNCOMPRESSED = "COMPRESSION uncompressed, DICTIONARY_SIZE_LIMIT 0"
@@ -78,7 +79,7 @@ class Tables:
     def load(self, batches: Iterable[dict[str, Any]], columns: str = "*") -> str:
         """A table of these `columns` of at least one batch of Arrow arrays.
 
-        DuckDB writes each batch on a thread of its own, while Python makes the next.
+        DuckDB writes two batches at a time, each on a thread of its own, while Python makes the next.
         """
         import pyarrow as pa
 
@@ -90,14 +91,14 @@ class Tables:
                 cursor.register("batch", batch)
                 cursor.execute(f"COPY (SELECT {columns} FROM batch) TO {path} ({_UNCOMPRESSED})")
 
-        with ThreadPoolExecutor(1) as writer:
-            written: Future[None] | None = None
+        with ThreadPoolExecutor(_WRITERS) as writers:
+            writing = deque[Future[None]]()
             for number, batch in enumerate(batches):
-                if written:
-                    written.result()
-                written = writer.submit(write, number, pa.table(batch))
-            assert written is not None
-            written.result()
+                if len(writing) == _WRITERS:
+                    writing.popleft().result()
+                writing.append(writers.submit(write, number, pa.table(batch)))
+            for each in writing:
+                each.result()
         return self._view(name, folder / "*.parquet")
 
     def _path(self, name: str) -> Path:
