@@ -27,6 +27,8 @@ class Limits:
     """How far workers may run ahead of a slow record. This bounds a loop's memory."""
     small_layer_rows: int = 50_000
     """A ledger's layer of fewer rows is always merged with the next."""
+    rows_per_join: int = 1_000_000
+    """So many keys fit DuckDB's memory with room to spare."""
 
     checkpoint_seconds: float = 1.0
     progress_seconds: float = 1.0

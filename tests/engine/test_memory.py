@@ -209,7 +209,7 @@ def test_another_key_is_refused_until_the_memory_is_dropped(tmp_path):
 
 
 def test_the_memory_follows_the_keys_and_not_the_runs(tmp_path, limits):
-    limits(small_layer_rows=1)
+    limits(small_layer_rows=1, rows_per_join=2)
     days, values = Days(tmp_path), {f"k{n}": 0 for n in range(60)}
     for day in range(10):
         values |= {f"k{day}": day + 1, f"k{2 * day}": day + 1}

@@ -214,7 +214,7 @@ class Ledger:
                 {settled} AND mark = {SUCCEEDED} AS settled, {plan.age.start}::BIGINT AS run,
                 {read_at(tables, plan)} AS read_at, md5(item)::UUID AS spelling,
                 {time.time()}::DOUBLE AS stored_at
-            FROM {records} JOIN {self.keys(plan)} USING (idx)
+            FROM {tables.join_by_index(records, self.keys(plan))}
             WHERE NOT is_inherited AND key IS NOT NULL
                 AND (mark = {SUCCEEDED} OR idx IN (FROM {doubts(tables, plan)}))"""
 

@@ -47,6 +47,22 @@ class Tables:
         self._db.connection.execute(f"COPY ({query}) TO {quoted(str(path))} (FORMAT parquet, {options})")
         return self._view(name, path)
 
+    def join_by_index(self, table: str, narrow: str) -> str:
+        """A query for the rows of two tables that have the same `idx`, of which both are roughly in the order.
+
+        One join of long tables would spill both several times over, so they are joined a stretch at a time.
+        """
+        rows, stop = self.one(f"SELECT count(*), max(idx) + 1 FROM {table}") or (0, 0)
+        if rows <= self.store.limits.rows_per_join:
+            return f"(FROM {table} JOIN {narrow} USING (idx))"
+        step = stop // (rows // self.store.limits.rows_per_join + 1) + 1
+        (folder := self._db.folder / (name := next(self._names))).mkdir()
+        for start in range(0, stop, step):
+            within = f"WHERE idx >= {start} AND idx < {start + step}"
+            query = f"FROM (FROM {table} {within}) JOIN (FROM {narrow} {within}) USING (idx)"
+            self._db.connection.execute(f"COPY ({query}) TO {quoted(f'{folder}/{start}.parquet')} ({_UNCOMPRESSED})")
+        return self._view(name, folder / "*.parquet")
+
     def save(self, table: str, key: str) -> str:
         """Copies a table that `make` has made to the work store, and returns its `key` there."""
         pending = self.store.create(key, durable=True)
