@@ -4,7 +4,6 @@ The right side is first condensed into one match for each key. A join can then n
 keys are spread. Of the left side only the keys take part: its items are read again to have their matches added.
 """
 
-import re
 from collections.abc import Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass
@@ -44,7 +43,7 @@ _LOOK_UP = """
     SELECT coalesce(matches.piece, '\\x0A'::BLOB) FROM wanted LEFT JOIN matches ON wanted.key0 = matches.key0
     ORDER BY wanted.position, matches.position
 """
-_EMPTY_OBJECT = re.compile(rb"\{\s*\}\n")
+_CLOSING_BRACE = ord("}")
 
 
 class JoinError(BatchError):
@@ -225,15 +224,19 @@ def _check_comparable(left: _Side, right: _Side) -> None:
 def _with_member(lines: list[bytes], name: str, values: list[bytes]) -> bytes:
     """The objects of these lines, each with one more member. Their text is extended where that is sure to be right."""
     label, text = encode(name), b"\n".join([*lines, b""])
-    if label not in text and not _EMPTY_OBJECT.search(text):
-        pieces = [b"", b"\0", b"", b"}\n"] * len(values)
-        pieces[0::4], pieces[2::4] = lines, values
-        # A NUL is left wherever a line does not end with the brace of an object.
-        if b"\0" not in (joined := b"".join(pieces).replace(b"}\0", b",%b:" % label)):
-            return joined
+    heads = [line[:-1] for line in lines if line[-1] == _CLOSING_BRACE]
+    if heads and len(heads) == len(lines) and text.rfind(label) < 0 and _have_members(heads):
+        pieces = [b"", b",%b:" % label, b"", b"}\n"] * len(values)
+        pieces[0::4], pieces[2::4] = heads, values
+        return b"".join(pieces)
     items = decode_lines(text)
     for item, value in zip(items, values, strict=True):
         if type(item) is not dict:
             raise JoinError(f"A match can be added only to an object, but the left side has {described(item)}.")
         item[name] = msgspec.Raw(value)
     return encode_lines(items)
+
+
+def _have_members(heads: list[bytes]) -> bool:
+    """Whether none of these objects, which lack their closing brace, is empty. White space sorts before a quote."""
+    return min(heads) >= b'{"' or all(b'"' in head for head in heads)
