@@ -44,7 +44,7 @@ def limited(tree: Tree) -> Tree:
             user = user.over([user.children[0], result])
         return tree.over([invoke(measure, operand), user])
 
-    return visit(tree)
+    return visit(tree) if any(node.kind in ("let", "each") for node in tree.walk()) else tree
 
 
 def limited_if_repeating(tree: Tree, path: tuple[str, ...]) -> Tree:

@@ -13,8 +13,9 @@ def data_paths(tree: Tree) -> Iterator[Path]:
 
     One that is written with `@.` is left out, since that says where it is meant to start.
     """
-    starts = {ROOT, *(node.binds[0] for node in tree.walk() if node.kind == "block")}
-    for node in tree.walk():
+    nodes = list(tree.walk())
+    starts = {ROOT, *(node.binds[0] for node in nodes if node.kind == "block")}
+    for node in nodes:
         names: Path = ()
         while node.kind == "field" and node.spelling != "explicit":
             names, node = (node.value, *names), node.children[0]
@@ -26,9 +27,8 @@ def sought_in_data(
     tree: Tree, stage: StageNode | None, is_root: Callable[[Path], bool], *, is_condition: bool
 ) -> Iterator[tuple[str, str]]:
     """A root that is looked for in the data would be null, which nothing later can tell from a real null."""
-    given = set(_keys_of_data(stage)) if stage else set()
     for path in filter(is_root, data_paths(tree)):
-        if path[0] not in given:
+        if stage is None or path[0] not in _keys_of_data(stage):
             text = ".".join(path)
             meant = f"{{{{ {text} }}}}" if ROOT in tree.free and not is_condition else f"$.{text}"
             yield f"Here {text} is looked for in the data.", f"Write {meant}, or @.{text} if it is a field there."
