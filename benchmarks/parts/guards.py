@@ -1,18 +1,17 @@
 """A rate that pipelines share, what guards cost, and the manual's recipe for a language model."""
 
 import json
-import logging
 import resource
 import sys
 from bisect import bisect_left
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from urllib.request import ProxyHandler, Request, build_opener
+from urllib.request import ProxyHandler, build_opener
 
 from benchmarks import http_server
+from benchmarks.bucket import bucket
 from benchmarks.harness import ROOT, Bench, BenchError, Command, Measure, Row, faster, ours, row
 from benchmarks.pipelines import loop, reading, stage, transform
 from tests.support.chat_server import LATENCY, recipe
@@ -22,29 +21,10 @@ _server = partial(http_server.started, module="tests.support.chat_server")
 _PROGRAM = str(Path(sys.executable).with_name("airflow-batch"))
 
 
-@contextmanager
-def _bucket(bench: Bench) -> Iterator[dict[str, str]]:
-    """The environment in which s3://bench is a bucket on loopback."""
-    from moto.server import ThreadedMotoServer
-
-    from tests.support.s3 import s3_environment
-
-    server = ThreadedMotoServer(ip_address="127.0.0.1", port=0, verbose=False)
-    logging.getLogger("werkzeug").setLevel(logging.WARNING)
-    server.start()
-    try:
-        endpoint = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
-        build_opener(ProxyHandler({})).open(Request(f"{endpoint}/bench", method="PUT")).close()
-        environment: dict[str, str] = s3_environment(endpoint, "aws_default")  # type: ignore[no-untyped-call]
-        yield environment
-    finally:
-        server.stop()
-
-
 def shared_rate(is_on_s3: bool, bench: Bench) -> Iterator[Row]:
     """The pipelines end one after another, so the others must take up what each leaves."""
     url, counts = bench.server(_server), [bench.size(count) for count in (100, 200, 300)]
-    store, env = ("s3://bench/work", bench.server(_bucket)) if is_on_s3 else (str(bench.folder()), {})
+    store, env = ("s3://bench/work", bench.server(bucket)) if is_on_s3 else (str(bench.folder()), {})
     ping = stage("ping", "http_request", url=f"{url}/ping") | {"rate_limit": {"rate": f"{RATE}/s", "shared": "vendor"}}
 
     def run(number: int) -> Measure:

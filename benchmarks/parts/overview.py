@@ -16,8 +16,8 @@ from airflow_batch.engine.runners.local import LocalRunner, open_run
 from airflow_batch.engine.search.history import History
 from airflow_batch.pipeline import parse_pipeline
 from airflow_batch.store import key_part, open_store
+from benchmarks.bucket import bucket
 from benchmarks.harness import Bench, Row, call, row
-from benchmarks.parts.guards import _bucket
 
 _KEYS_PER_RUN = 1000
 _PIPELINE = {
@@ -73,7 +73,7 @@ def look(what: str, location: str, pipelines: str) -> dict[str, Any]:
 def looks(is_on_s3: bool, bench: Bench) -> Iterator[Row]:
     location, environment, pipelines = str(bench.once(_store)), dict[str, str](), bench.size(200)
     if is_on_s3:
-        environment = bench.server(_bucket)
+        environment = bench.server(bucket)
         call("parts.overview:upload", location, location := "s3://bench/many", env=environment).run(
             bench.folder(), False
         )
