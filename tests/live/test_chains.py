@@ -262,12 +262,14 @@ def an_approval_is_for_its_approvers_and_times_out(airflow, name, tasks):
     small = stage("small", "approval", {"subject": "Not asked"}, when=False)
     late = stage("late", "approval", {"subject": "In time?"}, timeout="1s")
     stages = [READ, small, late, review(config={"approvers": ["treasurer"]})]
-    scene = Scene(airflow, name, stages, files={"in.jsonl": "1\n"}, airflow={"default_args": {"retries": 1}})
+    scene = Scene(airflow, name, stages, files={"in.jsonl": "1\n"}, airflow={"default_args": {"retries": 5}})
 
     assert answer(scene.run, "Approve") == 403
     airflow.until("the timeout", lambda: states(scene.run)["late"] == "failed")
     assert "Nobody answered within its timeout" in scene.run.xcom("late", key="error")
-    assert (scene.run.tasks("late")[0]["try_number"], states(scene.run)["small"]) == (1, "success")
+    # The number of tries would not tell, as a busy scheduler spends one if a task resumes so soon after it has paused.
+    assert scene.run.log("late").count("Nobody answered") == 1, "a timeout is not retried"
+    airflow.until("the skipped approval", lambda: states(scene.run)["small"] == "success")
     airflow.request("PATCH", scene.run.path, json={"state": "failed"})
 
 
