@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Any, Self
 
-from airflow.sdk import BaseOperator, Context, TaskInstanceState
+from airflow.sdk import BaseOperator, Context, TaskInstanceState, conf
 from airflow.sdk.exceptions import AirflowFailException, AirflowRescheduleException, AirflowRuntimeError
 from airflow.sdk.log import mask_secret
 
@@ -138,8 +138,9 @@ def task_states(context: Context, task_ids: list[str] | None = None) -> dict[str
 
 
 def ask_again_in(seconds: float = 0) -> AirflowRescheduleException:
-    # Sooner, and a busy scheduler may take the news that this try has ended for the death of the next one.
-    seconds = max(seconds, 5)
+    # A busy worker may report the end of this try only at its next heartbeat. Were the next try queued by then, the
+    # scheduler would take that news for its death.
+    seconds = max(seconds, conf.getint("workers", "min_heartbeat_interval") + 4)
     return AirflowRescheduleException(datetime.now(UTC) + timedelta(seconds=seconds))  # type: ignore[no-untyped-call]
 
 
