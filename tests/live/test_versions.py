@@ -31,7 +31,8 @@ SHIPPING = {"stages": loop(SHIP, items=list(range(40)), parallel=True, items_per
 
 @pytest.fixture(scope="module")
 def airflow(tmp_path_factory):
-    airflow = TestAirflow(tmp_path_factory.mktemp("airflow"))
+    """Unlike those of the other tests, its tasks each import the package themselves."""
+    airflow = TestAirflow(tmp_path_factory.mktemp("airflow"), {"PRELOAD_AIRFLOW_BATCH": ""})
     for example in ("batch-processing.pipeline.json", "hand_written.py"):
         shutil.copy(ROOT / "dags" / example, airflow.dags)
     airflow.write("one", {**SHIPPING, "tasks": "one"}, {"shop.py": SHOP})

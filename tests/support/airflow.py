@@ -20,7 +20,10 @@ QUICK = {
     "AIRFLOW__DAG_PROCESSOR__MIN_FILE_PROCESS_INTERVAL": "3600",
     "AIRFLOW__DAG_PROCESSOR__REFRESH_INTERVAL": "3",
     "AIRFLOW__SCHEDULER__SCHEDULER_IDLE_SLEEP_TIME": "0.3",
+    # On a busy machine, a worker often sees that its task has ended only at the next heartbeat.
+    "AIRFLOW__WORKERS__MIN_HEARTBEAT_INTERVAL": "1",
     "AIRFLOW__BATCH__RANGES": "2",
+    "PRELOAD_AIRFLOW_BATCH": "yes",
 }
 ANCHOR = {"stages": [{"id": "it", "component": "json_transform"}]}
 
