@@ -4,7 +4,7 @@ import asyncio
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
@@ -95,7 +95,8 @@ def skip_unexpanded(task_id: str) -> None:
     from airflow.sdk.execution_time import comms, task_runner
 
     if hasattr(task_runner, "SUPERVISOR_COMMS"):
-        task_runner.SUPERVISOR_COMMS.send(comms.SkipDownstreamTasks(tasks=[task_id]))
+        with suppress(AirflowRuntimeError):  # The scheduler then skips it, a moment later.
+            task_runner.SUPERVISOR_COMMS.send(comms.SkipDownstreamTasks(tasks=[task_id]))
 
 
 def files_not_ignored(folder: Path) -> Iterator[Path]:

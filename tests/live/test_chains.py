@@ -163,21 +163,6 @@ def a_cleared_task_runs_its_mended_record(airflow, name, tasks):
     assert [task["state"] for task in scene.run.tasks("each.ranges")] == ["success", "success"]
 
 
-def start_backfill(airflow, dag_id, **body):
-    """Asks until it is accepted. On SQLite, Airflow refuses one at once if another process writes meanwhile."""
-
-    def is_accepted():
-        # A DAG has one backfill at a time, and the scheduler would take half a minute to close the last.
-        for earlier in airflow.request("GET", "/backfills", params={"dag_id": dag_id})["backfills"]:
-            if not earlier["completed_at"]:
-                airflow.api.put(f"/backfills/{earlier['id']}/cancel")
-        response = airflow.api.post("/backfills", json={"dag_id": dag_id, **body})
-        assert response.is_success or response.is_server_error or response.status_code == 409, response.text
-        return response.is_success
-
-    airflow.until("a backfill to be accepted", is_accepted, pause=1)
-
-
 @story("one")
 def a_backfill_changes_the_input_until_there_are_effects(airflow, name, tasks):
     keys = {"schedule": "@daily", "timezone": "Europe/Oslo", "start_date": "2020-07-01", "end_date": "2020-07-03"}
@@ -191,9 +176,12 @@ def a_backfill_changes_the_input_until_there_are_effects(airflow, name, tasks):
 
     def backfill(**conf):
         day = dict.fromkeys(("from_date", "to_date"), "2020-07-02T00:00:00+02:00")
-        start_backfill(airflow, name, **day, reprocess_behavior="failed", dag_run_conf=conf)
+        body = {"dag_id": name, **day, "reprocess_behavior": "failed", "dag_run_conf": conf}
+        made = airflow.request("POST", "/backfills", json=body)
         scene.run = next(run for run in runs_of(airflow, name) if run.get()["run_type"] == "backfill")
-        return scene.run.wait(), scene.effects()
+        state = scene.run.wait()
+        airflow.api.put(f"/backfills/{made['id']}/cancel")  # The scheduler would take half a minute to close it.
+        return state, scene.effects()
 
     assert backfill(shop="a") == ("failed", [])
     assert backfill(shop="b") == ("failed", [0])

@@ -57,7 +57,9 @@ def test_validate_imports_the_class_and_try_and_mocks_do_not_run_it(command, tmp
 
 @pytest.mark.parametrize("in_loop", [True, False])
 def test_sigterm_kills_the_commands_that_are_running(in_loop, command, tmp_path):
-    script = f"trap 'touch {tmp_path}/killed; exit 1' TERM; touch {tmp_path}/started; sleep 120 & wait"
+    # The line is longer than a pipe holds, so the hook knows the process and reads from it before "started" appears.
+    script = f"trap 'touch {tmp_path}/killed; exit 1' TERM; printf '%99999s\\n'; touch {tmp_path}/started; "
+    script += "sleep 120 & wait"
     bash = operator(BASH, {"bash_command": script})
     lay_out({"stages": loop(bash, items=[1]) if in_loop else [bash]}, tmp_path)
     process = command.line.start("run", FILE, "--work-dir", "work")
