@@ -226,6 +226,7 @@ def test_a_connection_may_limit_redirects(server, connect):
 def test_the_environments_proxy(server, elsewhere, connect, monkeypatch, trust_env):
     monkeypatch.setenv("http_proxy", elsewhere.url)
     monkeypatch.setenv("no_proxy", "nothing.test")
+    routes._environment_proxy.cache_clear()  # An earlier test's server may have had the same port.
     try:
         request(conn_id=connect(server.connection(extra={"trust_env": trust_env})))
     finally:
