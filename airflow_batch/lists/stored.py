@@ -60,6 +60,13 @@ def split_lines(lines: bytes) -> list[bytes]:
     return BytesIO(lines).readlines()
 
 
+def cut_lines(lines: bytes, size: int) -> Iterator[bytes]:
+    """Pieces of about this size, each of which ends with a whole line."""
+    stream = BytesIO(lines)
+    while piece := stream.read(size) + stream.readline():
+        yield piece
+
+
 def decode_block(lines: bytes, short_numbers: bool) -> list[Any]:
     return FLOAT_DECODER.decode_lines(lines) if short_numbers else decode_lines(lines)
 
@@ -200,9 +207,7 @@ class StoredList(PartedList):
                 step = max(min(8 * size * len(part) // part.size, _MOST_ROWS), 1)
                 yield from (part.slice(first, first + step) for first in range(0, len(part), step))
                 continue
-            stream = BytesIO(lines_in(part))
-            while lines := stream.read(size) + stream.readline():
-                yield lines
+            yield from cut_lines(lines_in(part), size)
 
     def _frames(self, segment: Segment, start: int = 0) -> Iterator[Part]:
         left = segment.count

@@ -3,12 +3,11 @@
 from collections.abc import Callable, Iterable, Iterator
 from decimal import Decimal
 from hashlib import md5
-from io import BytesIO
 from typing import Any
 
 import msgspec
 
-from airflow_batch.lists.stored import split_lines
+from airflow_batch.lists.stored import cut_lines, split_lines
 from airflow_batch.services.matching.tables import Tables, in_batches, line_array
 from airflow_batch.values import Encoder, Number, decode_lines, exact_number
 
@@ -75,9 +74,7 @@ def _chosen(lines: Iterable[bytes], only: Iterable[int] | None) -> Iterator[tupl
     upcoming = next(wanted, None)
     for piece in lines:
         if only is None:
-            stream = BytesIO(piece)
-            while some := stream.read(_PIECE_BYTES) + stream.readline():
-                yield b"", some
+            yield from ((b"", some) for some in cut_lines(piece, _PIECE_BYTES))
             continue
         if upcoming is None:
             return
